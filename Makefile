@@ -16,13 +16,13 @@ PACKAGE := --target tbe_ops _native
 comma := ,
 
 .NOTPARALLEL:
-.PHONY: help configure build demo test sanitize coverage planted-faults cuda-report gpu-check \
-	bench bench-scaling lint format clean
+.PHONY: help configure build demo test sanitize thread-sanitize coverage planted-faults cuda-report \
+	gpu-check bench bench-scaling bench-ssd lint format clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
 
-$(READY): requirements-dev.txt tools/setup.sh
+$(READY): requirements-dev.txt requirements-no-deps.txt tools/setup.sh
 	tools/setup.sh
 	touch $@
 
@@ -56,6 +56,11 @@ sanitize: $(READY) ## Run the kernels' tests under AddressSanitizer and UBSan, w
 	$(SANITIZED) $(KERNEL_TESTS)
 	$(SANITIZED) TBE_BACKEND=cuda-emulated TBE_EMULATOR_SEED=1 TBE_EMULATOR_MAX_GRID=3 $(KERNEL_TESTS)
 
+thread-sanitize: $(READY) ## Run the tests of the row cache and the stores under ThreadSanitizer
+	$(call configure,tsan,-DTBE_CUDA=OFF -DTBE_TORCH=OFF -DTBE_EMULATOR=OFF -DTBE_SANITIZE=thread)
+	cmake --build build/tsan --target tbe_store_test
+	build/tsan/test/cpp/tbe_store_test
+
 coverage: $(READY) ## Fail if the emulator runs under 95% of the lines of cuda/
 	$(call configure,coverage,-DTBE_CUDA=OFF -DTBE_COVERAGE=ON)
 	cmake --build build/coverage $(PACKAGE) tbe_emulated
@@ -84,6 +89,10 @@ bench-scaling: configure ## What features cost, and how a step scales; and the e
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
 	$(PYTHON) bench/scaling.py
 	PYTHONPATH=examples $(PYTHON) bench/example_loop.py $(DATA)
+
+bench-ssd: configure ## Time tables on SSD; ARGS=--help lists the flags
+	cmake --build build/dev $(PACKAGE) tbe_memory_limits
+	$(PYTHON) bench/ssd.py $(ARGS)
 
 lint: $(READY) ## Run ruff, mypy, clang-format and clang-tidy
 	.venv/bin/ruff check

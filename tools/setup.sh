@@ -3,7 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(g++ cmake ninja-build ccache libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev)
+packages=(g++ cmake ninja-build ccache libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev
+  librocksdb-dev)
 python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv python3-dev)
 if command -v apt-get >/dev/null; then
   missing=()
@@ -26,6 +27,7 @@ if [[ ! -x build/uv/bin/uv ]]; then
 fi
 [[ -x .venv/bin/python ]] || build/uv/bin/uv venv --system-certs --python 3.11 .venv
 build/uv/bin/uv pip install --system-certs --quiet --python .venv -r requirements-dev.txt
+build/uv/bin/uv pip install --system-certs --quiet --python .venv --no-deps -r requirements-no-deps.txt
 
 # `import torch_tbe` finds the development build.
 site_packages=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
