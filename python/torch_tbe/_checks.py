@@ -2,7 +2,11 @@
 
 import math
 import operator
+import sys
+import warnings
 from typing import Any
+
+_LIBRARIES = ("torch_tbe", "torch")
 
 
 def integer(value: Any, name: str, low: int, high: int) -> int:
@@ -22,3 +26,11 @@ def non_negative(value: Any, name: str, limit: float = math.inf) -> float:
     if not 0 <= result < limit:
         raise ValueError(f"{name} is {value!r}; allowed are the numbers in [0, {limit:g})")
     return result
+
+
+def warn(message: str) -> None:
+    """Points at the first caller that is neither in this package nor in torch."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,44 +1,30 @@
 """The module that users hold."""
 
-import itertools
-import operator
-import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _checks, _embedding_bags, _specs
-from ._autograd import FusedLookup, Lookup, UnfusedLookup
+from . import _embedding_bags, _rows, _specs
 from ._enums import (
-    SPARSE_TYPES,
     BoundsCheckMode,
     CacheAlgorithm,
     OptimType,
     PoolingMode,
     SparseType,
     WeightDecayMode,
-    as_member,
-    float_dtype,
 )
 from ._fbgemm_arguments import refuse_unsupported
 from ._layout import format_bytes
-from ._optimizer import GlobalWeightDecayDefinition, OptimizerConfig
-from ._tables import Tables
-
-_SEQUENCE = PoolingMode.NONE.value
-_DEFAULT_LEARNING_RATE = 0.01
-_TABLES_IN_REPR = 8
-
-
-def _is_exporting() -> bool:
-    """In torch 2.11, ``torch.compiler.is_exporting()`` is true under ``torch.compile`` too."""
-    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+from ._optimizer import GlobalWeightDecayDefinition
+from ._options import DEFAULT_LEARNING_RATE, read_options
+from ._sparse import split_gradients
+from ._split_state import SplitState
+from ._storage import TableStorage
 
 
-class TableBatchedEmbeddingBags(Tables):
+class TableBatchedEmbeddingBags(TableStorage):
     """Embedding tables that are looked up in one call and updated in its backward pass.
 
     The arguments are FBGEMM's, in its order. docs/python.md describes them, and
@@ -64,7 +50,7 @@ class TableBatchedEmbeddingBags(Tables):
         gradient_clipping: bool = False,
         max_gradient: float = 1.0,
         max_norm: float = 0.0,
-        learning_rate: float = _DEFAULT_LEARNING_RATE,
+        learning_rate: float = DEFAULT_LEARNING_RATE,
         eps: float = 1e-8,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
@@ -106,177 +92,72 @@ class TableBatchedEmbeddingBags(Tables):
     ) -> None:
         refuse_unsupported(locals())
         specs, device = _specs.read_specs(embedding_specs, device)
-        features = _specs.read_features(feature_table_map, len(specs))
-        pooling_mode = as_member(PoolingMode, pooling_mode, "pooling_mode")
-        if pooling_mode == PoolingMode.NONE:
-            _specs.require_equal_dims(specs)
-        bounds_check_mode = as_member(BoundsCheckMode, bounds_check_mode, "bounds_check_mode")
-        max_gradient = _checks.non_negative(max_gradient, "max_gradient")
-        if max_gradient != 1 and not gradient_clipping:
-            message = f"max_gradient={max_gradient} has no effect: gradient_clipping is off"
-            warnings.warn(message, stacklevel=2)
-        config = OptimizerConfig(
-            optimizer,
-            weight_decay_mode,
-            global_weight_decay,
-            optimizer_state_dtypes,
-            initial_accumulator_value,
-            {
-                "eps": eps,
-                "momentum": momentum,
-                "eta": eta,
-                "beta1": beta1,
-                "beta2": beta2,
-                "weight_decay": weight_decay,
-                "max_norm": max_norm,
-            },
-        )
-        super().__init__(
+        options = read_options(
             specs,
-            features,
-            _specs.read_names(table_names, len(specs)),
-            float_dtype(weights_precision, "weights_precision"),
-            float_dtype(output_dtype, "output_dtype"),
-            config,
-            learning_rate,
-            device,
+            feature_table_map,
+            table_names=table_names,
+            weights_precision=weights_precision,
+            output_dtype=output_dtype,
+            pooling_mode=pooling_mode,
+            bounds_check_mode=bounds_check_mode,
+            optimizer=optimizer,
+            learning_rate=learning_rate,
+            stochastic_rounding=stochastic_rounding,
+            gradient_clipping=gradient_clipping,
+            max_gradient=max_gradient,
+            weight_decay_mode=weight_decay_mode,
+            global_weight_decay=global_weight_decay,
+            optimizer_state_dtypes=optimizer_state_dtypes,
+            initial_accumulator_value=initial_accumulator_value,
+            optimizer_key=optimizer_key,
+            eps=eps,
+            momentum=momentum,
+            eta=eta,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=weight_decay,
+            max_norm=max_norm,
         )
-        if not self._is_fused and learning_rate != _DEFAULT_LEARNING_RATE:
-            message = f"learning_rate={learning_rate} has no effect: the optimizer is NONE"
-            warnings.warn(message, stacklevel=2)
-        self.optimizer_key = optimizer_key
-        self.stochastic_rounding = bool(stochastic_rounding)
-        self._pooling_mode = pooling_mode.value
-        self._bounds_check_mode = bounds_check_mode.value
-        self._max_gradient = max_gradient if gradient_clipping else None
-        self._feature_dims = tuple(specs[table].dim for table in features)
-        self.total_D = sum(self._feature_dims)
+        super().__init__(specs, options, device)
 
-    def forward(
+    def split_states(self) -> dict[str, SplitState]:
+        """Where each table's weights and states lie, by the name of their buffers."""
+        return {each.name: each.split(self.embedding_specs) for each in self._quantities}
+
+    def split_embedding_gradients(self) -> list[Tensor]:
+        """With ``OptimType.NONE``, each table's gradient as a sparse ``[rows, dim]`` tensor."""
+        if self._is_fused:
+            raise ValueError(f"optimizer {self._config.type.name} leaves no gradient; NONE does")
+        return split_gradients(self.embedding_specs, self._weights, self._weight_parameters())
+
+    def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        for weights in self.split_embedding_weights():
+            weights.uniform_(min_val, max_val)
+
+    def reset_embedding_weight_momentum(
         self,
-        indices: Tensor,
-        offsets: Tensor,
-        per_sample_weights: Tensor | None = None,
-        feature_requires_grad: Tensor | None = None,
-        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
-        total_unique_indices: int | None = None,
-        hash_zch_identities: None = None,
-        hash_zch_runtime_meta: None = None,
-        vbe_output: None = None,
-        vbe_output_offsets: None = None,
-    ) -> Tensor:
-        """Looks up ``indices`` and pools each bag. The output's backward updates the tables."""
-        if not (
-            hash_zch_identities is hash_zch_runtime_meta is vbe_output is vbe_output_offsets is None
-        ):
-            refuse_unsupported(locals())
-        lookup = self._lookup(indices, offsets, batch_size_per_feature_per_rank)
-        if torch.compiler.is_dynamo_compiling():
-            lookup = lookup.with_constants()
-        if feature_requires_grad is not None:
-            feature_requires_grad = self._feature_flags(feature_requires_grad)
-        arguments = (lookup, indices, offsets, per_sample_weights, feature_requires_grad)
-        try:
-            if not torch.is_grad_enabled() or _is_exporting():
-                return lookup.run(indices, offsets, per_sample_weights)
-            if not self._any_trainable:
-                output: Tensor = FusedLookup.apply(*arguments, None)
-            elif self._is_fused:
-                anchor = self._parameters["placeholder_autograd_tensor"]
-                output = FusedLookup.apply(*arguments, anchor)
-            else:
-                output = UnfusedLookup.apply(*arguments, self._gradient_tables, *lookup.buffers)
-        except (ValueError, RuntimeError) as error:
-            self._name_tables_in(error)
-            raise
-        return output
+        pruned_indices: Tensor,
+        pruned_indices_offsets: Tensor,
+        logical_table_ids: Tensor,
+        buffer_ids: Tensor,
+    ) -> None:
+        """Zeroes rows and restarts their states.
 
-    def _lookup(
-        self, indices: Tensor, offsets: Tensor, sizes: Sequence[Sequence[int]] | None
-    ) -> Lookup:
-        if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
-            raise TypeError("indices and offsets must be tensors; pack_bags makes them from lists")
-        batch_sizes: list[int] = []
-        if sizes is not None:
-            if len(sizes) != len(self._feature_dims) or not (
-                0 < min(map(len, sizes)) == max(map(len, sizes))
-            ):
-                raise ValueError(
-                    f"batch_size_per_feature_per_rank has lists of lengths {list(map(len, sizes))};"
-                    f" each of {len(self._feature_dims)} features needs one size per rank"
-                )
-            batch_sizes = list(itertools.chain.from_iterable(sizes))
-            shape = [sum(map(operator.mul, map(sum, sizes), self._feature_dims))]
-        elif self._pooling_mode == _SEQUENCE:
-            shape = [indices.numel(), self._feature_dims[0]]
-        else:
-            shape = [(offsets.numel() - 1) // len(self._feature_dims), self.total_D]
-
-        # Straight from the dicts: nn.Module's attribute lookup would show in a small batch.
-        scalars: Any = self._buffers
-        tables: Any = scalars if self._is_fused else self._parameters
-        return Lookup(
-            [tables[name] for name in self._buffer_names],
-            self._tables,
-            self._feature_tables,
-            batch_sizes,
-            self._pooling_mode,
-            shape,
-            self._output_dtype,
-            self._bounds_check_mode,
-            scalars["bounds_check_warning"],
-            self._config.in_training if self.training else self._config.in_eval,
-            scalars["learning_rate_tensor"],
-            scalars["iter"],
-            scalars["seed"] if self.stochastic_rounding else None,
-            self._max_gradient,
+        Group ``buffer_ids[i]`` of ``pruned_indices``, as ``pruned_indices_offsets`` bounds it,
+        lists rows of the table of feature ``logical_table_ids[i]``.
+        """
+        pruned = _rows.pruned_rows(
+            pruned_indices,
+            pruned_indices_offsets,
+            logical_table_ids,
+            buffer_ids,
+            self.feature_table_map,
+            [spec.rows for spec in self.embedding_specs],
         )
-
-    def _feature_flags(self, flags: Tensor) -> Tensor:
-        if flags.shape != (len(self._feature_dims),):
-            raise ValueError(
-                f"feature_requires_grad has shape {list(flags.shape)}, but there are "
-                f"{len(self._feature_dims)} features"
-            )
-        return flags.to(self.current_device, torch.bool)
-
-    def _name_tables_in(self, error: Exception) -> None:
-        """The ops know tables by number only."""
-        if error.args and isinstance(error.args[0], str):
-            text = re.sub(r"(?<=, )table (\d+)", lambda m: self._label(int(m[1])), error.args[0])
-            error.args = (text, *error.args[1:])
-
-    @property
-    def optimizer(self) -> OptimType:
-        return self._config.type
-
-    @property
-    def pooling_mode(self) -> PoolingMode:
-        return PoolingMode(self._pooling_mode)
-
-    @property
-    def bounds_check_mode(self) -> BoundsCheckMode:
-        return BoundsCheckMode(self._bounds_check_mode)
-
-    @property
-    def weights_precision(self) -> SparseType:
-        return SPARSE_TYPES[self._weights.dtype]
-
-    @property
-    def output_dtype(self) -> SparseType:
-        return SPARSE_TYPES[self._output_dtype]
-
-    @property
-    def weight_decay_mode(self) -> WeightDecayMode:
-        return self._config.decay_mode
-
-    @property
-    def dims(self) -> list[int]:
-        return [spec.dim for spec in self.embedding_specs]
-
-    @property
-    def max_D(self) -> int:
-        return max(self.dims)
+        views = [(self._views(quantity), quantity.initial_value) for quantity in self._quantities]
+        for table, rows in list(pruned):  # all are checked before any row changes
+            for tables, value in views:
+                tables[table][rows.to(self.current_device)] = value
 
     def prefetch(
         self,
@@ -312,30 +193,20 @@ class TableBatchedEmbeddingBags(Tables):
     def to_embedding_bags(self) -> nn.ModuleList:
         """A frozen ``nn.EmbeddingBag`` for each feature, with a copy of its up-to-date rows."""
         weights = [view.clone() for view in self.split_embedding_weights()]
-        self._settle_decay(range(len(weights)), weights, keep_steps=True)
+        if self._owes_decay():
+            for rows, steps in zip(weights, self._views(self._config.states[-1]), strict=True):
+                self._settle_decay(rows, steps.clone(), None)
         return _embedding_bags.make_bags(weights, self.feature_table_map, self.pooling_mode)
 
-    def extra_repr(self) -> str:
-        specs = self.embedding_specs
-        lines = [
-            f"{self._label(table)}: {spec.rows} x {spec.dim}, {spec.location.name}"
-            + ("" if table in self._trainable else ", frozen")
-            for table, spec in enumerate(specs[:_TABLES_IN_REPR])
-        ]
-        if len(specs) > _TABLES_IN_REPR:
-            lines.append(f"... and {len(specs) - _TABLES_IN_REPR} more tables")
+    def _describe_table(self, table: int) -> str:
+        return f"{super()._describe_table(table)}, {self.embedding_specs[table].location.name}"
+
+    def _describe_memory(self) -> str:
         weights, *states = (
-            sum(quantity.buffer_sizes(specs).values()) * quantity.dtype.itemsize
+            sum(quantity.buffer_sizes(self.embedding_specs).values()) * quantity.dtype.itemsize
             for quantity in self._quantities
         )
-        key = "" if self.optimizer_key is None else f", optimizer_key={self.optimizer_key!r}"
-        return "\n".join(
-            [
-                *lines,
-                f"features={len(self.feature_table_map)}, pooling={self.pooling_mode.name}, "
-                f"weights={self.weights_precision.name}, output={self.output_dtype.name}",
-                f"optimizer={self.optimizer.name}, learning_rate={self._learning_rate:g}{key}",
-                f"memory on {self.current_device}: {format_bytes(weights)} of weights, "
-                f"{format_bytes(sum(states))} of states",
-            ]
+        return (
+            f"memory on {self.current_device}: {format_bytes(weights)} of weights, "
+            f"{format_bytes(sum(states))} of states"
         )

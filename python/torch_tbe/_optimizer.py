@@ -1,7 +1,6 @@
 """An update rule with its hyper-parameters, validated."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -83,7 +82,7 @@ class OptimizerConfig:
         checked = {name: self._check(name, value) for name, value in values.items()}
         for name, value in checked.items():
             if value != self.values[name] and (reason := self._why_unused(name)):
-                warnings.warn(f"{name}={value} has no effect: {reason}", stacklevel=4)
+                _checks.warn(f"{name}={value} has no effect: {reason}")
         self.values |= checked
         self.in_training = RuleArguments(
             self.type.value,

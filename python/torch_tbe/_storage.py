@@ -1,17 +1,14 @@
-"""The part of the module that owns memory: buffers, their views, moves and state dicts."""
+"""Tables in flat buffers: their views, moves and state dicts."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from . import _checks, _specs, _state_dict
-from ._enums import SPARSE_TYPES, OptimType
+from . import _specs, _state_dict
 from ._layout import (
-    WEIGHTS,
     Quantity,
     allocate,
     buffer_names,
@@ -19,55 +16,25 @@ from ._layout import (
     description,
     prefer_huge_pages,
 )
-from ._optimizer import MAX_STEP, OptimizerConfig
+from ._options import Options
 from ._sparse import keep_coalesced
 from ._specs import TableSpec
+from ._tables import Tables
 
 _Self = TypeVar("_Self", bound="TableStorage")
 
-_SCALARS = ("learning_rate_tensor", "iter", "seed", "bounds_check_warning")
-_INTEGER_TYPES = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-
-class TableStorage(nn.Module):
-    learning_rate_tensor: Tensor
-    iter: Tensor
-    seed: Tensor
-    bounds_check_warning: Tensor
-    stochastic_rounding: bool
-
-    def __init__(
-        self,
-        specs: list[TableSpec],
-        feature_table_map: list[int],
-        table_names: list[str] | None,
-        weights_dtype: torch.dtype,
-        output_dtype: torch.dtype,
-        config: OptimizerConfig,
-        learning_rate: float,
-        device: torch.device,
-    ) -> None:
-        super().__init__()
-        self.embedding_specs = specs
-        self.feature_table_map = feature_table_map
-        self.table_names = table_names
-        self._output_dtype = output_dtype
-        self._config = config
-        self._learning_rate = _checks.non_negative(learning_rate, "learning_rate")
-        # A tensor, since under FakeTensorMode it has no value to read.
-        self._first_seed = torch.randint(MAX_STEP, (1,), device="cpu")
-        self._weights = Quantity(WEIGHTS, weights_dtype)
-        self._quantities = [self._weights, *config.states]
+class TableStorage(Tables[Tensor]):
+    def __init__(self, specs: list[TableSpec], options: Options, device: torch.device) -> None:
+        super().__init__(specs, options, device)
         self._buffer_names = buffer_names(self._quantities, specs)
-        self._is_fused = config.type != OptimType.NONE
-        self._set_trainable(set(range(len(specs))))
+        self._describe()
         self._allocate(device)
-        self._own_names = frozenset([*self._parameters, *self._buffers])  # not a subclass's
         self.reset_parameters()
         self._watch_gradients()
 
     def _allocate(self, device: torch.device) -> None:
-        specs = self.embedding_specs
+        specs, scalars = self.embedding_specs, list(self._buffers)
         for quantity in self._quantities:
             for name, size in quantity.buffer_sizes(specs).items():
                 buffer = allocate(name, [size], quantity.dtype, device)
@@ -76,23 +43,12 @@ class TableStorage(nn.Module):
                 else:
                     width = math.gcd(*(s.dim for s in specs if quantity.buffer_name(s) == name))
                     self.register_parameter(name, nn.Parameter(buffer.view(size // width, width)))
-        if self._is_fused:
-            # Autograd calls a backward only on the way to something that requires a gradient.
-            self.placeholder_autograd_tensor = nn.Parameter(torch.empty(0, device=device))
+                self._own_names.add(name)
+        for name in scalars:  # a state dict lists the tables first
+            self._buffers[name] = self._buffers.pop(name)
 
-        def scalar(dtype: torch.dtype) -> Tensor:
-            return torch.empty(1, dtype=dtype, device=device)
-
-        self.register_buffer("learning_rate_tensor", scalar(torch.float64))
-        self.register_buffer("iter", scalar(torch.int64))
-        self.register_buffer("seed", scalar(torch.int64))
-        self.register_buffer("bounds_check_warning", scalar(torch.int64), persistent=False)
-
-    def _set_trainable(self, trainable: set[int]) -> None:
-        specs, names = self.embedding_specs, self._buffer_names
-        self._trainable = trainable
-        self._any_trainable = bool(trainable)
-        self._feature_tables = description(self.feature_table_map)
+    def _describe(self) -> None:
+        specs, names, trainable = self.embedding_specs, self._buffer_names, self._trainable
         self._tables = describe_tables(specs, self._quantities, names, trainable)
         self._gradient_tables = [
             describe_tables(
@@ -120,61 +76,18 @@ class TableStorage(nn.Module):
     def _views(self, quantity: Quantity) -> list[Tensor]:
         return quantity.views(self.embedding_specs, lambda name: getattr(self, name))
 
-    def _label(self, table: int) -> str:
-        name = "" if self.table_names is None else f" ({self.table_names[table]!r})"
-        return f"table {table}{name}"
-
-    @property
-    def current_device(self) -> torch.device:
-        return self.iter.device
-
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Zeroes the weights and the step, and sets the optimizer's states to their start."""
         for quantity in self._quantities:
             for name in quantity.buffer_sizes(self.embedding_specs):
                 getattr(self, name).fill_(quantity.initial_value)
-        self.learning_rate_tensor.fill_(self._learning_rate)
-        self.seed.copy_(self._first_seed)
-        self.iter.zero_()
-        self.bounds_check_warning.zero_()
+        self._reset_scalars()
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
-        """Moves tensors but never casts them: a cast such as ``half()`` changes the output."""
-        source = self.current_device
-        probes = [fn(torch.empty(0, dtype=dtype, device=source)) for dtype in SPARSE_TYPES]
-        target = probes[0].device
-        specs = _specs.move_specs(self.embedding_specs, target)
-        if len({probe.dtype for probe in probes}) == 1:
-            if probes[0].dtype in SPARSE_TYPES:
-                self._output_dtype = probes[0].dtype
-            else:
-                warnings.warn(
-                    f"embeddings cannot be {probes[0].dtype}; they are left", stacklevel=3
-                )
-
-        own = [getattr(self, name) for name in self._own_names]
-        own += [tensor.grad for tensor in own if tensor.grad is not None]
-        scalars = {} if self.iter.is_meta else {name: getattr(self, name) for name in _SCALARS}
-
-        def move(tensor: Tensor) -> Tensor:
-            if not any(tensor is each for each in own):
-                return fn(tensor)
-            if tensor.is_sparse:
-                return tensor.to(target)
-            bits = tensor.view(_INTEGER_TYPES[tensor.itemsize])
-            moved = fn(bits)
-            if moved is bits or moved.dtype != bits.dtype:
-                return tensor.to(target)
-            prefer_huge_pages(moved)
-            return moved.view(tensor.dtype)
-
-        super()._apply(move, recurse)
-        self.embedding_specs = specs
-        for name, value in scalars.items():
-            if getattr(self, name) is not value:
-                getattr(self, name).copy_(value)  # to_empty() would leave it as garbage
-        if source.type == "meta" and target.type != "meta":
+        was_meta = self.iter.is_meta
+        super()._apply(fn, recurse)
+        if was_meta and not self.iter.is_meta:
             self.reset_parameters()
         self._watch_gradients()
         return self
@@ -185,7 +98,8 @@ class TableStorage(nn.Module):
             prefer_huge_pages(getattr(self, name))
         # torch.load's map_location moves every tensor, the ops' descriptions too.
         self.embedding_specs = _specs.move_specs(self.embedding_specs, self.current_device)
-        self._set_trainable(self._trainable)
+        self._feature_tables = description(self.feature_table_map)
+        self._describe()
         self._watch_gradients()
 
     def _save_to_state_dict(
@@ -275,7 +189,4 @@ class TableStorage(nn.Module):
             self._store_learning_rate(saved.learning_rate)
         if saved.seed is not None:
             self.seed.fill_(saved.seed)
-
-    def _store_learning_rate(self, lr: float) -> None:
-        self._learning_rate = lr
-        self.learning_rate_tensor.fill_(lr)
+        self._stop_decay(self.frozen_tables)

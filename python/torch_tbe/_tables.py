@@ -1,32 +1,43 @@
-"""The part of the module that reads and changes tables and their optimizer between steps."""
+"""The part of every module that reads and changes tables and their optimizer between steps."""
 
-import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from . import _checks, _rows, _specs, _state_dict
+from . import _checks, _rows, _specs
+from ._layout import Quantity
+from ._lookups import Lookups
 from ._optimizer import MAX_STEP
-from ._sparse import split_gradients
-from ._split_state import SplitState
-from ._storage import TableStorage
+
+_View = TypeVar("_View")
+
+_TABLES_IN_REPR = 8
 
 
-class Tables(TableStorage):
-    def split_states(self) -> dict[str, SplitState]:
-        """Where each table's weights and states lie, by the name of their buffers."""
-        return {each.name: each.split(self.embedding_specs) for each in self._quantities}
+class Tables(Lookups, Generic[_View]):
+    def _views(self, quantity: Quantity) -> list[_View]:
+        """Each table's rows of one quantity."""
+        raise NotImplementedError
 
-    def split_embedding_weights(self) -> list[Tensor]:
+    def _describe(self) -> None:
+        """Tells the ops where the rows lie and which tables are trainable."""
+        raise NotImplementedError
+
+    def _describe_memory(self) -> str:
+        """The last line of ``repr``."""
+        raise NotImplementedError
+
+    def split_embedding_weights(self) -> list[_View]:
         """A ``[rows, dim]`` view of each table."""
         return self._views(self._weights)
 
-    def split_optimizer_states(self) -> list[list[Tensor]]:
+    def split_optimizer_states(self) -> list[list[_View]]:
         """For each table, a view of each state, with ``prev_iter`` last."""
         states = [self._views(state) for state in self._config.states]
         return [[views[table] for views in states] for table in range(len(self.embedding_specs))]
 
-    def get_optimizer_state(self) -> list[dict[str, Tensor]]:
+    def get_optimizer_state(self) -> list[dict[str, _View | Tensor]]:
         """For each table, views of its states under the names that ``torch.optim`` gives them."""
         names = [state.torch_name for state in self._config.states]
         step = {"iter": self.iter} if self._config.decays_globally else {}
@@ -34,22 +45,16 @@ class Tables(TableStorage):
             dict(zip(names, views, strict=True)) | step for views in self.split_optimizer_states()
         ]
 
-    def split_embedding_gradients(self) -> list[Tensor]:
-        """With ``OptimType.NONE``, each table's gradient as a sparse ``[rows, dim]`` tensor."""
-        if self._is_fused:
-            raise ValueError(f"optimizer {self._config.type.name} leaves no gradient; NONE does")
-        return split_gradients(self.embedding_specs, self._weights, self._weight_parameters())
-
-    def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
-        for weights in self.split_embedding_weights():
-            weights.uniform_(min_val, max_val)
-
     def set_learning_rate(self, lr: float) -> None:
         """Takes effect at the next forward call."""
         lr = _checks.non_negative(lr, "learning_rate")
         if not self._is_fused and lr != self._learning_rate:
-            warnings.warn(f"learning_rate={lr} has no effect: the optimizer is NONE", stacklevel=2)
+            _checks.warn(f"learning_rate={lr} has no effect: the optimizer is NONE")
         self._store_learning_rate(lr)
+
+    def _store_learning_rate(self, lr: float) -> None:
+        self._learning_rate = lr
+        self.learning_rate_tensor.fill_(lr)
 
     def get_learning_rate(self) -> float:
         return self._learning_rate
@@ -71,47 +76,33 @@ class Tables(TableStorage):
 
     def apply_pending_weight_decay(self) -> None:
         """Stores every row with the global weight decay that it is owed."""
-        self._settle_decay(range(len(self.embedding_specs)), self.split_embedding_weights())
+        self._pay_decay(range(len(self.embedding_specs)), then_stop=False)
 
-    def _settle_decay(
-        self, tables: Iterable[int], weights: Sequence[Tensor], keep_steps: bool = False
-    ) -> None:
-        if not self._config.decays_globally or self.current_device.type == "meta":
+    def _stop_decay(self, tables: Collection[int]) -> None:
+        """Pays what the rows are owed and marks them as never updated, so that they stay put."""
+        self._pay_decay(tables, then_stop=True)
+
+    def _pay_decay(self, tables: Collection[int], then_stop: bool) -> None:
+        if not (tables and self._owes_decay()):
             return
-        prev_iters = self._views(self._config.states[-1])
-        updates = self.get_optimizer_step()
-        rounds_at_random = self.stochastic_rounding and not keep_steps
-        for table in tables:
-            steps = prev_iters[table].clone() if keep_steps else prev_iters[table]
-            seed = hash((int(self.seed), updates, table)) if rounds_at_random else None
-            _rows.apply_pending_decay(
-                weights[table], steps, updates, self._learning_rate, self._config.in_training, seed
-            )
+        key = (int(self.seed), self.get_optimizer_step())
+        for block, (weights, prev_iter) in enumerate(self._decaying_rows(tables)):
+            seed = hash((*key, block)) if self.stochastic_rounding else None
+            self._settle_decay(weights, prev_iter, seed)
+            if then_stop:
+                prev_iter.zero_()
 
-    def reset_embedding_weight_momentum(
-        self,
-        pruned_indices: Tensor,
-        pruned_indices_offsets: Tensor,
-        logical_table_ids: Tensor,
-        buffer_ids: Tensor,
-    ) -> None:
-        """Zeroes rows and restarts their states.
+    def _owes_decay(self) -> bool:
+        return self._config.decays_globally and not self.iter.is_meta
 
-        Group ``buffer_ids[i]`` of ``pruned_indices``, as ``pruned_indices_offsets`` bounds it,
-        lists rows of the table of feature ``logical_table_ids[i]``.
-        """
-        pruned = _rows.pruned_rows(
-            pruned_indices,
-            pruned_indices_offsets,
-            logical_table_ids,
-            buffer_ids,
-            self.feature_table_map,
-            [spec.rows for spec in self.embedding_specs],
-        )
-        views = [(self._views(quantity), quantity.initial_value) for quantity in self._quantities]
-        for table, rows in list(pruned):  # all are checked before any row changes
-            for tables, value in views:
-                tables[table][rows.to(self.current_device)] = value
+    def _decaying_rows(self, tables: Collection[int]) -> Iterator[tuple[Any, Any]]:
+        """The weights and ``prev_iter`` of the tables' rows, in blocks to be changed in place."""
+        weights, prev_iters = self._views(self._weights), self._views(self._config.states[-1])
+        return ((weights[table], prev_iters[table]) for table in sorted(tables))
+
+    def _settle_decay(self, weights: Tensor, prev_iter: Tensor, seed: int | None) -> None:
+        updates, rule = self.get_optimizer_step(), self._config.in_training
+        _rows.apply_pending_decay(weights, prev_iter, updates, self._learning_rate, rule, seed)
 
     def freeze(self, tables: Iterable[int | str] | None = None) -> None:
         """Stops training the tables with these positions or names; by default, all."""
@@ -119,21 +110,13 @@ class Tables(TableStorage):
         self._stop_decay(chosen)
         self._set_trainable(self._trainable - chosen)
 
-    def _stop_decay(self, tables: Collection[int]) -> None:
-        """Pays what the rows are owed and marks them as never updated, so that they stay put."""
-        if not self._config.decays_globally:
-            return
-        self._settle_decay(tables, self.split_embedding_weights())
-        prev_iters = self._views(self._config.states[-1])
-        for table in tables:
-            prev_iters[table].zero_()
-
-    def _load(self, saved: _state_dict.Saved) -> None:
-        super()._load(saved)
-        self._stop_decay(self.frozen_tables)
-
     def unfreeze(self, tables: Iterable[int | str] | None = None) -> None:
         self._set_trainable(self._trainable | self._choose(tables))
+
+    def _set_trainable(self, trainable: set[int]) -> None:
+        self._trainable = trainable
+        self._any_trainable = bool(trainable)
+        self._describe()
 
     @property
     def frozen_tables(self) -> list[int]:
@@ -141,3 +124,27 @@ class Tables(TableStorage):
 
     def _choose(self, tables: Iterable[int | str] | None) -> set[int]:
         return _specs.choose_tables(tables, len(self.embedding_specs), self.table_names)
+
+    def _describe_table(self, table: int) -> str:
+        spec = self.embedding_specs[table]
+        return f"{spec.rows} x {spec.dim}"
+
+    def extra_repr(self) -> str:
+        count = len(self.embedding_specs)
+        lines = [
+            f"{self._label(table)}: {self._describe_table(table)}"
+            + ("" if table in self._trainable else ", frozen")
+            for table in range(min(count, _TABLES_IN_REPR))
+        ]
+        if count > _TABLES_IN_REPR:
+            lines.append(f"... and {count - _TABLES_IN_REPR} more tables")
+        key = "" if self.optimizer_key is None else f", optimizer_key={self.optimizer_key!r}"
+        return "\n".join(
+            [
+                *lines,
+                f"features={len(self.feature_table_map)}, pooling={self.pooling_mode.name}, "
+                f"weights={self.weights_precision.name}, output={self.output_dtype.name}",
+                f"optimizer={self.optimizer.name}, learning_rate={self._learning_rate:g}{key}",
+                self._describe_memory(),
+            ]
+        )

@@ -104,6 +104,7 @@ def test_setting_the_learning_rate_and_step_only_fills():
 
 
 def test_a_module_moved_to_cuda_steps_there():
+    torch.nn.Parameter(torch.empty(0))  # torch cannot move the first fake parameter of a shape
     module = TableBatchedEmbeddingBags(TABLES, **ADAM_WITH_DECAY).to(CUDA)
     assert module.embedding_specs == SPECS
     assert recorded_step(module)[-1] == "tbe::update"

@@ -1,0 +1,281 @@
+"""The part of every module that looks rows up. A subclass says where they lie."""
+
+import itertools
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from . import _checks
+from ._autograd import FusedLookup, Lookup, UnfusedLookup
+from ._enums import (
+    SPARSE_TYPES,
+    BoundsCheckMode,
+    OptimType,
+    PoolingMode,
+    SparseType,
+    WeightDecayMode,
+)
+from ._fbgemm_arguments import refuse_unsupported
+from ._jagged import BatchSizes, is_keyed_jagged, read_keyed_jagged, require_keys
+from ._layout import WEIGHTS, Quantity, description, prefer_huge_pages
+from ._optimizer import MAX_STEP
+from ._options import Options
+from ._specs import TableSpec, move_specs
+
+_Self = TypeVar("_Self", bound="Lookups")
+
+_SEQUENCE = PoolingMode.NONE.value
+_SCALARS = {
+    "learning_rate_tensor": torch.float64,
+    "iter": torch.int64,
+    "seed": torch.int64,
+    "bounds_check_warning": torch.int64,
+}
+_INTEGER_TYPES = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _is_exporting() -> bool:
+    """In torch 2.11, ``torch.compiler.is_exporting()`` is true under ``torch.compile`` too."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+class Lookups(nn.Module):
+    learning_rate_tensor: Tensor
+    iter: Tensor
+    seed: Tensor
+    bounds_check_warning: Tensor
+
+    # A subclass sets these: the ops' buffers by name, and their ``tables`` argument.
+    _buffer_names: list[str]
+    _tables: Tensor
+    _gradient_tables: list[Tensor]  # for OptimType.NONE: see UnfusedLookup
+
+    def __init__(self, specs: list[TableSpec], options: Options, device: torch.device) -> None:
+        super().__init__()
+        self.embedding_specs = specs
+        self.feature_table_map = options.feature_table_map
+        self.table_names = options.table_names
+        self.optimizer_key = options.optimizer_key
+        self.stochastic_rounding = options.stochastic_rounding
+        self._output_dtype = options.output_dtype
+        self._pooling_mode = options.pooling_mode.value
+        self._bounds_check_mode = options.bounds_check_mode.value
+        self._max_gradient = options.max_gradient
+        self._config = options.config
+        self._is_fused = options.config.type != OptimType.NONE
+        self._learning_rate = options.learning_rate
+        self._weights = Quantity(WEIGHTS, options.weights_dtype)
+        self._quantities = [self._weights, *options.config.states]
+        self._feature_tables = description(self.feature_table_map)
+        self._feature_dims = tuple(specs[table].dim for table in self.feature_table_map)
+        self.total_D = sum(self._feature_dims)
+        self._trainable = set(range(len(specs)))
+        self._any_trainable = True
+        # A tensor, since under FakeTensorMode it has no value to read.
+        self._first_seed = torch.randint(MAX_STEP, (1,), device="cpu")
+
+        if self._is_fused:
+            # Autograd calls a backward only on the way to something that requires a gradient.
+            self.placeholder_autograd_tensor = nn.Parameter(torch.empty(0, device=device))
+        for name, dtype in _SCALARS.items():
+            scalar = torch.empty(1, dtype=dtype, device=device)
+            self.register_buffer(name, scalar, persistent=name != "bounds_check_warning")
+        self._own_names = {*self._parameters, *self._buffers}  # not those of a user's subclass
+        self._reset_scalars()
+
+    def _reset_scalars(self) -> None:
+        self.learning_rate_tensor.fill_(self._learning_rate)
+        self.seed.copy_(self._first_seed)
+        self.iter.zero_()
+        self.bounds_check_warning.zero_()
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: BatchSizes | None = None,
+        total_unique_indices: int | None = None,
+        hash_zch_identities: None = None,
+        hash_zch_runtime_meta: None = None,
+        vbe_output: None = None,
+        vbe_output_offsets: None = None,
+    ) -> Tensor:
+        """Looks up ``indices`` and pools each bag. The output's backward updates the tables."""
+        if not (
+            hash_zch_identities is hash_zch_runtime_meta is vbe_output is vbe_output_offsets is None
+        ):
+            refuse_unsupported(locals())
+        sizes = batch_size_per_feature_per_rank
+        if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
+            indices, offsets, per_sample_weights, sizes = self._read_jagged(
+                indices, offsets, per_sample_weights, sizes
+            )
+        lookup = self._lookup(indices, offsets, sizes)
+        if torch.compiler.is_dynamo_compiling():
+            lookup = lookup.with_constants()
+        if feature_requires_grad is not None:
+            feature_requires_grad = self._feature_flags(feature_requires_grad)
+        arguments = (lookup, indices, offsets, per_sample_weights, feature_requires_grad)
+        try:
+            if not torch.is_grad_enabled() or _is_exporting():
+                return lookup.run(indices, offsets, per_sample_weights)
+            if not self._any_trainable:
+                output: Tensor = FusedLookup.apply(*arguments, None)
+            elif self._is_fused:
+                anchor = self._parameters["placeholder_autograd_tensor"]
+                output = FusedLookup.apply(*arguments, anchor)
+            else:
+                output = UnfusedLookup.apply(*arguments, self._gradient_tables, *lookup.buffers)
+        except (ValueError, RuntimeError) as error:
+            self._name_tables_in(error)
+            raise
+        return output
+
+    def _read_jagged(
+        self, batch: object, offsets: object, weights: Tensor | None, sizes: BatchSizes | None
+    ) -> tuple[Tensor, Tensor, Tensor | None, BatchSizes | None]:
+        if offsets is not None or not is_keyed_jagged(batch):
+            raise TypeError(
+                "indices and offsets must be tensors, or indices alone a KeyedJaggedTensor; "
+                "pack_bags makes them from lists"
+            )
+        require_keys(batch, self.feature_table_map, self.table_names)
+        return read_keyed_jagged(batch, weights, sizes)
+
+    def _lookup(self, indices: Tensor, offsets: Tensor, sizes: BatchSizes | None) -> Lookup:
+        batch_sizes: list[int] = []
+        if sizes is not None:
+            if len(sizes) != len(self._feature_dims) or not (
+                0 < min(map(len, sizes)) == max(map(len, sizes))
+            ):
+                raise ValueError(
+                    f"batch_size_per_feature_per_rank has lists of lengths {list(map(len, sizes))};"
+                    f" each of {len(self._feature_dims)} features needs one size per rank"
+                )
+            batch_sizes = list(itertools.chain.from_iterable(sizes))
+            shape = [sum(map(operator.mul, map(sum, sizes), self._feature_dims))]
+        elif self._pooling_mode == _SEQUENCE:
+            shape = [indices.numel(), self._feature_dims[0]]
+        else:
+            shape = [(offsets.numel() - 1) // len(self._feature_dims), self.total_D]
+
+        # Straight from the dicts: nn.Module's attribute lookup would show in a small batch.
+        scalars: Any = self._buffers
+        tables: Any = scalars if self._is_fused else self._parameters
+        return Lookup(
+            [tables[name] for name in self._buffer_names],
+            self._tables,
+            self._feature_tables,
+            batch_sizes,
+            self._pooling_mode,
+            shape,
+            self._output_dtype,
+            self._bounds_check_mode,
+            scalars["bounds_check_warning"],
+            self._config.in_training if self.training else self._config.in_eval,
+            scalars["learning_rate_tensor"],
+            scalars["iter"],
+            scalars["seed"] if self.stochastic_rounding else None,
+            self._max_gradient,
+        )
+
+    def _feature_flags(self, flags: Tensor) -> Tensor:
+        if flags.shape != (len(self._feature_dims),):
+            raise ValueError(
+                f"feature_requires_grad has shape {list(flags.shape)}, but there are "
+                f"{len(self._feature_dims)} features"
+            )
+        return flags.to(self.current_device, torch.bool)
+
+    def _name_tables_in(self, error: Exception) -> None:
+        """The ops know tables by number only."""
+        if error.args and isinstance(error.args[0], str):
+            text = re.sub(r"(?<=, )table (\d+)", lambda m: self._label(int(m[1])), error.args[0])
+            error.args = (text, *error.args[1:])
+
+    def _label(self, table: int) -> str:
+        name = "" if self.table_names is None else f" ({self.table_names[table]!r})"
+        return f"table {table}{name}"
+
+    @property
+    def current_device(self) -> torch.device:
+        return self.iter.device
+
+    @property
+    def optimizer(self) -> OptimType:
+        return self._config.type
+
+    @property
+    def pooling_mode(self) -> PoolingMode:
+        return PoolingMode(self._pooling_mode)
+
+    @property
+    def bounds_check_mode(self) -> BoundsCheckMode:
+        return BoundsCheckMode(self._bounds_check_mode)
+
+    @property
+    def weights_precision(self) -> SparseType:
+        return SPARSE_TYPES[self._weights.dtype]
+
+    @property
+    def output_dtype(self) -> SparseType:
+        return SPARSE_TYPES[self._output_dtype]
+
+    @property
+    def weight_decay_mode(self) -> WeightDecayMode:
+        return self._config.decay_mode
+
+    @property
+    def dims(self) -> list[int]:
+        return [spec.dim for spec in self.embedding_specs]
+
+    @property
+    def max_D(self) -> int:
+        return max(self.dims)
+
+    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
+        """Moves tensors but never casts them: a cast such as ``half()`` changes the output."""
+        probes = [fn(self.iter.new_empty(0, dtype=dtype)) for dtype in SPARSE_TYPES]
+        target = probes[0].device
+        specs = move_specs(self.embedding_specs, target)
+        if len({probe.dtype for probe in probes}) == 1:
+            if probes[0].dtype in SPARSE_TYPES:
+                self._output_dtype = probes[0].dtype
+            else:
+                _checks.warn(f"embeddings cannot be {probes[0].dtype}; they are left")
+
+        own = {name: getattr(self, name) for name in self._own_names}
+        owners = {id(tensor): name for name, tensor in own.items()}
+        gradients = [tensor.grad for tensor in own.values()]  # kept, so that their ids stay theirs
+        owners |= {id(g): name for name, g in zip(own, gradients, strict=True) if g is not None}
+        scalars = {} if self.iter.is_meta else {name: own[name] for name in _SCALARS}
+
+        def move(tensor: Tensor) -> Tensor:
+            name = owners.get(id(tensor))
+            return fn(tensor) if name is None else self._move(name, tensor, fn, target)
+
+        super()._apply(move, recurse)
+        self.embedding_specs = specs
+        for name, value in scalars.items():
+            if getattr(self, name) is not value:
+                getattr(self, name).copy_(value)  # to_empty() would leave it as garbage
+        return self
+
+    def _move(
+        self, name: str, tensor: Tensor, fn: Callable[[Tensor], Tensor], target: torch.device
+    ) -> Tensor:
+        """``tensor`` is the attribute of that name, or its gradient."""
+        if tensor.is_sparse:
+            return tensor.to(target)
+        bits = tensor.view(_INTEGER_TYPES[tensor.itemsize])
+        moved = fn(bits)
+        if moved is bits or moved.dtype != bits.dtype:
+            return tensor.to(target)
+        prefer_huge_pages(moved)
+        return moved.view(tensor.dtype)
