@@ -1,7 +1,8 @@
 # Every target does the set-up that it needs. `make help` lists them.
 
 PYTHON := $(CURDIR)/.venv/bin/python
-PYTEST := OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n auto --maxprocesses 8
+PYTEST := OMP_WAIT_POLICY=passive GLOO_SOCKET_IFNAME=lo \
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 KERNEL_TESTS := $(PYTEST) -m kernels
 READY := .venv/.ready
 CUDA_ARCHITECTURES ?= 90
@@ -17,7 +18,7 @@ comma := ,
 
 .NOTPARALLEL:
 .PHONY: help configure build demo test sanitize thread-sanitize coverage planted-faults cuda-report \
-	gpu-check bench bench-scaling bench-ssd lint format clean
+	gpu-check bench bench-scaling bench-ssd bench-torchrec lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
@@ -93,6 +94,10 @@ bench-scaling: configure ## What features cost, and how a step scales; and the e
 bench-ssd: configure ## Time tables on SSD; ARGS=--help lists the flags
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
 	$(PYTHON) bench/ssd.py $(ARGS)
+
+bench-torchrec: configure ## Time a TorchRec step on two ranks, with our kernels and with FBGEMM's
+	cmake --build build/dev $(PACKAGE)
+	$(PYTHON) bench/torchrec_step.py $(ARGS)
 
 lint: $(READY) ## Run ruff, mypy, clang-format and clang-tidy
 	.venv/bin/ruff check

@@ -1,0 +1,119 @@
+"""Times a step of a sharded TorchRec collection on Gloo, with our kernels and with FBGEMM's."""
+
+import argparse
+import dataclasses
+import functools
+import logging
+import os
+import tempfile
+import warnings
+
+import torch
+import torch.distributed as dist
+import torchrec
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
+
+import torch_tbe.torchrec
+from tbe_bench.timing import median_seconds
+from tbe_bench.workloads import WORKLOADS, Workload
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+FUSED_PARAMS = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01, "eps": 0.1}
+
+
+def make_model(workload: Workload, pooled: bool, sharding: str) -> DistributedModelParallel:
+    config = torchrec.EmbeddingBagConfig if pooled else torchrec.EmbeddingConfig
+    tables = [
+        config(rows, dim, name=f"t{table}", feature_names=[f"f{table}"])
+        for table, (rows, dim) in enumerate(workload.tables)
+    ]
+    if pooled:
+        collection = torchrec.EmbeddingBagCollection(tables, device=META)
+        sharder = EmbeddingBagCollectionSharder(fused_params=FUSED_PARAMS)
+    else:
+        collection = torchrec.EmbeddingCollection(tables, device=META)
+        sharder = EmbeddingCollectionSharder(fused_params=FUSED_PARAMS)
+    ranks = dist.get_world_size()
+    places = {
+        table.name: sharding_plan.row_wise(compute_kernel="fused")
+        if sharding == "row-wise"
+        else sharding_plan.table_wise(number % ranks, compute_kernel="fused")
+        for number, table in enumerate(tables)
+    }
+    plan = sharding_plan.construct_module_sharding_plan(
+        collection, places, sharder, local_size=ranks, world_size=ranks, device_type="cpu"
+    )
+    torch.manual_seed(dist.get_rank())
+    return DistributedModelParallel(
+        collection, device=CPU, plan=ShardingPlan({"": plan}), sharders=[sharder]
+    )
+
+
+def step(model: DistributedModelParallel, features: torchrec.KeyedJaggedTensor) -> torch.Tensor:
+    result = model(features).wait()
+    is_pooled = isinstance(result, torchrec.KeyedTensor)
+    outputs = [result.values()] if is_pooled else [each.values() for each in result.values()]
+    torch.autograd.backward(outputs, [each.detach() for each in outputs])
+    return outputs[0]
+
+
+def compare(workload: Workload, pooled: bool, sharding: str, rounds: int) -> dict[str, float]:
+    models = {"fbgemm": make_model(workload, pooled, sharding)}
+    torch_tbe.torchrec.install()
+    models["ours"] = make_model(workload, pooled, sharding)
+    torch_tbe.torchrec.uninstall()
+    share = dataclasses.replace(workload, batch=workload.batch // dist.get_world_size())
+
+    def make_features() -> torchrec.KeyedJaggedTensor:
+        batch = share.random_batch(CPU)
+        keys = [f"f{table}" for table in range(len(share.tables))]
+        features = torchrec.KeyedJaggedTensor(keys, batch.indices, lengths=batch.offsets.diff())
+        dist.barrier()
+        return features.sync()
+
+    features = make_features()
+    for _ in range(2):  # the second output shows the first update
+        torch.testing.assert_close(*(step(model, features) for model in models.values()))
+    calls = {name: functools.partial(step, model) for name, model in models.items()}
+    return median_seconds(calls, make_features, CPU, rounds)
+
+
+def run_rank(rank: int, arguments: argparse.Namespace, store: str) -> None:
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore", FutureWarning)
+    torch.set_num_threads(arguments.threads)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=arguments.ranks)
+    for name in arguments.workloads:
+        for collection in arguments.collections:
+            for sharding in ("table-wise", "row-wise"):
+                times = compare(WORKLOADS[name], collection == "bags", sharding, arguments.rounds)
+                if rank == 0:
+                    fbgemm, ours = 1000 * times["fbgemm"], 1000 * times["ours"]
+                    cells = f"{fbgemm:.0f} | {ours:.0f} | {fbgemm / ours:.1f}x"
+                    print(f"| {name} | {collection} | {sharding} | {cells} |", flush=True)
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    workloads = ["one-hot", "multi-hot", "skewed", "narrow", "small"]
+    collections = ["bags", "sequences"]
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads[:2])
+    parser.add_argument("--collections", nargs="+", choices=collections, default=collections)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=1, help="per rank")
+    parser.add_argument("--rounds", type=int, default=3, help="of three batches each")
+    arguments = parser.parse_args()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    print("| workload | collection | sharding | FBGEMM, ms | ours, ms | ratio |")
+    print("| --- | --- | --- | --: | --: | --: |", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(run_rank, (arguments, f"{folder}/store"), arguments.ranks)
+
+
+if __name__ == "__main__":
+    main()
