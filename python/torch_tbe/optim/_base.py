@@ -1,0 +1,74 @@
+"""The base of optimizers whose groups and state belong to something else."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+Commit = Callable[[], None]
+
+
+class OptimizerView(torch.optim.Optimizer):
+    """A subclass has ``param_groups`` and ``state`` as properties, so they are never stale."""
+
+    def __init__(self) -> None:
+        # Sets up the hooks. Optimizer.__init__ would also assign groups and state.
+        self.__setstate__({"defaults": {}})
+
+    def _step(self) -> None:
+        raise NotImplementedError
+
+    def _save(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
+        """Raises ValueError unless ``saved`` fits. Only the function returned changes anything."""
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._step()
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise ValueError(
+            f"{type(self).__name__} takes no further groups; join optimizers in a CombinedOptimizer"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        saved = self._save()
+        for after in self._optimizer_state_dict_post_hooks.values():
+            saved = after(self, saved) or saved
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies in place. A dict that does not fit raises before any table's state changes."""
+        self._prepare_load_with_hooks(state_dict)()
+
+    def _prepare_load_with_hooks(self, saved: dict[str, Any]) -> Commit:
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            saved = before(self, saved) or saved
+        try:
+            commit = self._prepare_load(saved)
+        except (AttributeError, IndexError, KeyError, TypeError) as error:
+            raise ValueError(f"the state dict is no {type(self).__name__}'s: {error!r}") from error
+
+        def load() -> None:
+            commit()
+            for after in self._optimizer_load_state_dict_post_hooks.values():
+                after(self)
+
+        return load
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Like torch's, without hooks and the ``step`` that a scheduler has put in."""
+        return {k: v for k, v in vars(self).items() if k != "step" and not k.endswith("_hooks")}
+
+
+def require_header(saved: Mapping[str, Any], header: Mapping[str, Any]) -> None:
+    for name, own in header.items():
+        if (found := saved.get(name)) != own:
+            raise ValueError(f"the state dict has {name} {found!r}, but this optimizer {own!r}")

@@ -1,0 +1,131 @@
+"""Several optimizers as one, each under its key."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ._base import Commit, OptimizerView, require_header
+
+FORMAT_VERSION = 1
+
+Keyed = tuple[str | None, Optimizer]
+
+
+class CombinedOptimizer(OptimizerView):
+    """Steps, saves and loads fused and dense optimizers together.
+
+    Each of ``optims`` is an optimizer or a pair ``(key, optimizer)``. An optimizer that has a key
+    already keeps it, however deeply it is nested; the pair's key goes to those that have none.
+    """
+
+    def __init__(self, optims: Iterable[Optimizer | Keyed]) -> None:
+        super().__init__()
+        self._members = [_read_member(position, each) for position, each in enumerate(optims)]
+        leaves = [optimizer for _, optimizer in self.optimizers]
+        if len(set(leaves)) < len(leaves):
+            raise ValueError("optims holds one optimizer twice, which would step it twice")
+
+    @property
+    def optimizers(self) -> list[Keyed]:
+        """The key and the optimizer of each one joined, with nested ones in their place."""
+        result: list[Keyed] = []
+        for given, member in self._members:
+            if isinstance(member, CombinedOptimizer):
+                inner = member.optimizers
+            else:
+                inner = [(getattr(member, "optimizer_key", None), member)]
+            result += [(given if key is None else key, leaf) for key, leaf in inner]
+        return result
+
+    @property
+    def optimizer_keys(self) -> list[str | None]:
+        """The distinct keys. ``None`` stands for the optimizers without one."""
+        return list(dict.fromkeys(key for key, _ in self.optimizers))
+
+    def by_key(self, key: str | None) -> Optimizer:
+        """The optimizer with this key or, if there are several, a combination of them."""
+        chosen = [keyed for keyed in self.optimizers if keyed[0] == key]
+        if not chosen:
+            raise ValueError(f"no optimizer has the key {key!r}; known are {self.optimizer_keys}")
+        return chosen[0][1] if len(chosen) == 1 else CombinedOptimizer(chosen)
+
+    @property
+    def param_groups(self) -> list[Any]:  # type: ignore[override]
+        return [group for _, member in self._members for group in member.param_groups]
+
+    @property
+    def state(self) -> dict[Any, Any]:  # type: ignore[override]
+        return {name: state for _, member in self._members for name, state in member.state.items()}
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for _, member in self._members:
+            member.zero_grad(set_to_none)
+
+    def _step(self) -> None:
+        for _, member in self._members:
+            member.step()
+
+    def _header(self) -> dict[str, Any]:
+        keys = [key for key, _ in self.optimizers]
+        return {"format_version": FORMAT_VERSION, "optimizer_keys": keys}
+
+    def _save(self) -> dict[str, Any]:
+        return self._header() | {"optimizers": [save_optimizer(m) for _, m in self._members]}
+
+    def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
+        require_header(saved, self._header())
+        if len(saved["optimizers"]) != len(self._members):
+            raise ValueError("the state dict's optimizers are nested in another way")
+        pairs = zip(self._members, saved["optimizers"], strict=True)
+        commits = [prepare_optimizer_load(member, entry) for (_, member), entry in pairs]
+
+        def commit() -> None:
+            for each in commits:
+                each()
+
+        return commit
+
+    def __repr__(self) -> str:
+        lines = [f"  {key!r}: {type(optimizer).__name__}" for key, optimizer in self.optimizers]
+        return "\n".join([f"{type(self).__name__}(", *lines, ")"])
+
+
+def _read_member(position: int, given: object) -> Keyed:
+    key, optimizer = given if isinstance(given, tuple) and len(given) == 2 else (None, given)
+    if not (isinstance(optimizer, Optimizer) and isinstance(key, str | None)):
+        raise ValueError(
+            f"optims[{position}] is {given!r}; allowed are an optimizer and (key, optimizer)"
+        )
+    return key, optimizer
+
+
+def save_optimizer(optimizer: Optimizer) -> Any:
+    """Its state dict, in a form that ``torch.distributed.checkpoint`` restores in full.
+
+    That loads only entries which exist, and torch's optimizers have none before their first step.
+    A tuple, though, it stores whole. Parameters that are sharded themselves cannot take that way.
+    """
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    is_plain = all(type(parameter) in (Tensor, nn.Parameter) for parameter in parameters)
+    saved = optimizer.state_dict()
+    return (saved,) if is_plain and not isinstance(optimizer, OptimizerView) else saved
+
+
+def prepare_optimizer_load(optimizer: Optimizer, entry: Any) -> Commit:
+    """Checks what ``save_optimizer`` gave, and returns the function that loads it."""
+    saved = entry[0] if isinstance(entry, tuple) else entry
+    if isinstance(optimizer, OptimizerView):
+        return optimizer._prepare_load_with_hooks(saved)
+    if "param_groups" in saved:
+        found, own = (
+            [len(group["params"]) for group in groups]
+            for groups in (saved["param_groups"], optimizer.param_groups)
+        )
+        if found != own:
+            raise ValueError(
+                f"the state dict has groups of {found} parameters, but the "
+                f"{type(optimizer).__name__} of {own}"
+            )
+    return lambda: optimizer.load_state_dict(saved)
