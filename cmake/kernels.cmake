@@ -10,7 +10,8 @@ add_library(tbe_kernels SHARED
   src/cpu/forward.cpp
   src/cpu/pages.cpp
   src/cpu/radix_sort.cpp
-  src/cpu/table_gradient.cpp)
+  src/cpu/table_gradient.cpp
+  src/siblings.cpp)
 target_include_directories(tbe_kernels PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 set_property(SOURCE src/backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS
   TBE_VERSION="${PROJECT_VERSION}"

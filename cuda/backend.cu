@@ -21,6 +21,14 @@ class CudaBackend final : public Backend {
     cuda::sparse_gradient(Stream(runtime), batch, max_gradient, options);
   }
 
+  void* address_of_host_memory(void* memory, Runtime& runtime) const override {
+    const Stream selects_the_device(runtime);
+    void* on_device = nullptr;
+    if (cudaHostGetDevicePointer(&on_device, memory, 0) == cudaSuccess) return on_device;
+    cudaGetLastError();
+    return nullptr;
+  }
+
   void sample_weight_gradient(const Batch& batch, float max_gradient, const ReadOptions& read,
                               const bool* wanted, float* gradient,
                               Runtime& runtime) const override {

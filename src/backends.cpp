@@ -7,6 +7,8 @@
 
 #include "core/errors.h"
 #include "cpu/backend.h"
+#include "siblings.h"
+#include "store/store.h"
 
 #ifdef TBE_WITH_CUDA
 #include "cuda_backend.h"
@@ -22,11 +24,7 @@ struct Choice {
 
 // The emulator is test equipment: a development build puts it beside this library.
 const Backend& load_emulator() {
-  Dl_info self = {};
-  dladdr(reinterpret_cast<const void*>(&load_emulator), &self);
-  std::string path = self.dli_fname;
-  path = path.substr(0, path.rfind('/') + 1) + "libtbe_emulated.so";
-  void* library = dlopen(path.c_str(), RTLD_NOW);
+  void* library = open_sibling_library("libtbe_emulated.so");
   if (library == nullptr) {
     refuse("TBE_BACKEND=cuda-emulated needs a development build (make build): ", dlerror());
   }
@@ -57,6 +55,11 @@ const Backend& backend_for_cuda_tensors() {
 #endif
 }
 
+Runtime*& host_runtime() {
+  static Runtime* runtime = nullptr;
+  return runtime;
+}
+
 BuildInfo build_info() {
   BuildInfo info;
   info.version = TBE_VERSION;
@@ -70,6 +73,7 @@ BuildInfo build_info() {
   info.cuda_version = TBE_CUDA_VERSION;
   info.cuda_architectures = TBE_CUDA_ARCHITECTURES;
 #endif
+  info.rocksdb = store::was_built_with_rocksdb();
   info.compiler = TBE_COMPILER;
   return info;
 }

@@ -14,6 +14,9 @@ TBE_EXPORT const Backend& backend_for_cpu_tensors();
 // Throws if CUDA was not built.
 TBE_EXPORT const Backend& backend_for_cuda_tensors();
 
+// Threads for host work outside an op, which libtbe sets to torch's when it is loaded.
+TBE_EXPORT Runtime*& host_runtime();
+
 struct BuildInfo {
   std::string version;
   std::string backend;  // for CPU tensors
@@ -22,6 +25,7 @@ struct BuildInfo {
   std::vector<std::string> cpu_isas_supported;
   std::string cuda_version;  // empty without CUDA
   std::string cuda_architectures;
+  bool rocksdb = false;
   std::string compiler;
 };
 

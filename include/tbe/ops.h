@@ -99,7 +99,8 @@ inline void update(const Layout& layout, const Bags& bags, const OutputGradient&
                   static_cast<int64_t>(bags.pooling_mode), gradient.values, gradient.max_gradient,
                   options.optimizer, options.parameters, options.learning_rate, options.step,
                   options.seed, options.max_norm, static_cast<int64_t>(options.weight_decay_mode),
-                  options.decay.weight_decay, options.decay.start_iter, options.decay.lower_bound);
+                  options.decay.weight_decay, options.decay.start_iter, options.decay.lower_bound,
+                  /*row_ids=*/std::nullopt);
 }
 
 // The gradient of the first buffer, seen as a matrix of `width` columns.

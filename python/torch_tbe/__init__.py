@@ -1,6 +1,7 @@
 """Table-batched embeddings for PyTorch, with the optimizer fused into the backward pass."""
 
 from . import optim
+from ._cache import CacheStats
 from ._enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -24,6 +25,7 @@ __version__: str = build_info()["version"]
 __all__ = [
     "BoundsCheckMode",
     "CacheAlgorithm",
+    "CacheStats",
     "ComputeDevice",
     "EmbeddingLocation",
     "GlobalWeightDecayDefinition",

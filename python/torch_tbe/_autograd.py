@@ -1,6 +1,6 @@
 """One lookup, and what its backward does."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from . import _library
 from ._enums import WeightDecayMode
 from ._optimizer import RuleArguments
 from ._sparse import coalesced_matrix
+
+if TYPE_CHECKING:
+    from ._cache import Stay
 
 _DECOUPLE_GLOBAL = WeightDecayMode.DECOUPLE_GLOBAL.value
 
@@ -34,8 +37,17 @@ class Lookup(NamedTuple):
     step: Tensor
     seed: Tensor | None
     max_gradient: float | None
+    row_ids: Tensor | None = None  # these two if some tables are behind a cache
+    stay: "Stay | None" = None
 
     def run(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
+        if self.stay is None:
+            return self._pool(indices, offsets, sample_weights)
+        return self.stay.forward(
+            indices, offsets, lambda slots: self._pool(slots, offsets, sample_weights)
+        )
+
+    def _pool(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
         output: Tensor = _library.lookup(
             self.buffers,
             self.tables,
@@ -113,6 +125,35 @@ def _sample_weights_gradient(
     return result.to(sample_weights.dtype)
 
 
+def _fused_backward(ctx: Any, saved: tuple[Any, ...], gradient: Tensor) -> Tensor | None:
+    """Returns the gradient of the per-sample weights."""
+    lookup: Lookup = ctx.lookup
+    indices, offsets, sample_weights, _ = saved
+    learning_rate = lookup.recall_learning_rate(ctx.learning_rate)
+    sample_weights_gradient = _sample_weights_gradient(ctx, saved, gradient, learning_rate)
+    if ctx.needs_input_grad[5]:
+        _library.update(
+            lookup.buffers,
+            lookup.tables,
+            lookup.feature_tables,
+            indices,
+            offsets,
+            sample_weights,
+            lookup.batch_sizes,
+            lookup.pooling_mode,
+            gradient,
+            lookup.max_gradient,
+            lookup.rule.optimizer,
+            lookup.rule.parameters,
+            learning_rate,
+            lookup.step,
+            lookup.seed,
+            *lookup.rule[2:],
+            lookup.row_ids,
+        )
+    return sample_weights_gradient
+
+
 class FusedLookup(torch.autograd.Function):
     """Its backward updates the tables if ``anchor``, an empty parameter, requires a gradient."""
 
@@ -133,28 +174,14 @@ class FusedLookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        lookup: Lookup = ctx.lookup
-        indices, offsets, sample_weights, _ = saved = ctx.saved_tensors
-        learning_rate = lookup.recall_learning_rate(ctx.learning_rate)
-        sample_weights_gradient = _sample_weights_gradient(ctx, saved, gradient, learning_rate)
-        if ctx.needs_input_grad[5]:
-            _library.update(
-                lookup.buffers,
-                lookup.tables,
-                lookup.feature_tables,
-                indices,
-                offsets,
-                sample_weights,
-                lookup.batch_sizes,
-                lookup.pooling_mode,
-                gradient,
-                lookup.max_gradient,
-                lookup.rule.optimizer,
-                lookup.rule.parameters,
-                learning_rate,
-                lookup.step,
-                lookup.seed,
-                *lookup.rule[2:],
+        stay, saved = ctx.lookup.stay, ctx.saved_tensors
+        if stay is None:
+            sample_weights_gradient = _fused_backward(ctx, saved, gradient)
+        else:
+            sample_weights_gradient = stay.backward(
+                *saved[:2],
+                ctx.needs_input_grad[5],
+                lambda slots: _fused_backward(ctx, (slots, *saved[1:]), gradient),
             )
         return None, None, None, sample_weights_gradient, None, None
 

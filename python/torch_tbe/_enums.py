@@ -1,9 +1,13 @@
 """Enums with FBGEMM's names and values. Members that are not supported are refused when used."""
 
 import enum
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
+
+if TYPE_CHECKING:
+    from ._split_state import SplitState
 
 
 class EmbeddingLocation(enum.IntEnum):
@@ -73,6 +77,48 @@ class OptimType(enum.Enum):
 
     def __str__(self) -> str:
         return self.value
+
+    # With weight_decay_mode DECOUPLE_GLOBAL, the states of these four end with prev_iter.
+
+    def state_names(self, *, weight_decay_mode: object = WeightDecayMode.NONE) -> list[str]:
+        """In the order of ``split_optimizer_states()``."""
+        return list(self.state_size_table(1, weight_decay_mode=weight_decay_mode))
+
+    def state_size_table(
+        self, D: int, *, weight_decay_mode: object = WeightDecayMode.NONE
+    ) -> dict[str, int]:
+        """The elements of each state in a row of dim ``D``."""
+        from . import _declarations
+
+        return _declarations.sizes(_declarations.states(self, None, weight_decay_mode), D)
+
+    def byte_offsets_along_row(
+        self,
+        D: int,
+        weights_precision: "SparseType | torch.dtype",
+        optimizer_state_dtypes: Mapping[str, object] | None = None,
+        *,
+        weight_decay_mode: object = WeightDecayMode.NONE,
+    ) -> dict[str, tuple[int, int]]:
+        """Where each state starts and ends in a stored row."""
+        from . import _declarations
+
+        states = _declarations.states(self, optimizer_state_dtypes, weight_decay_mode)
+        return _declarations.byte_offsets(states, D, weights_precision)
+
+    def ssd_state_splits(
+        self,
+        embedding_specs: Sequence[Sequence[int]],
+        optimizer_state_dtypes: Mapping[str, object] | None = None,
+        enable_optimizer_offloading: bool = False,
+        *,
+        weight_decay_mode: object = WeightDecayMode.NONE,
+    ) -> list[tuple["SplitState", str, torch.dtype]]:
+        """Each state as one flat buffer, which has no size if the states lie in the rows."""
+        from . import _declarations
+
+        states = _declarations.states(self, optimizer_state_dtypes, weight_decay_mode)
+        return _declarations.splits(states, embedding_specs, enable_optimizer_offloading)
 
 
 class SparseType(enum.Enum):

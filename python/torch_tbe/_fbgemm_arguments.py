@@ -28,8 +28,10 @@ _UNSUPPORTED: dict[str, Any] = {
 }
 
 
-def refuse_unsupported(arguments: Mapping[str, Any]) -> None:
-    for name, default in _UNSUPPORTED.items():
+def refuse_unsupported(
+    arguments: Mapping[str, Any], defaults: Mapping[str, Any] = _UNSUPPORTED
+) -> None:
+    for name, default in defaults.items():
         value = arguments.get(name, default)
         if value is not None and (default is None or value != default):
             raise ValueError(f"{name} is not supported; leave it at its default, {default}")

@@ -92,9 +92,13 @@ def allocate(name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.
     return buffer
 
 
+def is_real(tensor: Tensor) -> bool:
+    """Whether it is no fake tensor, nor another subclass."""
+    return type(tensor.detach()) is Tensor
+
+
 def prefer_huge_pages(buffer: Tensor) -> None:
-    is_real = type(buffer.detach()) is Tensor
-    if is_real and buffer.is_cpu:
+    if is_real(buffer) and buffer.is_cpu:
         _native.prefer_huge_pages(buffer.data_ptr(), buffer.nbytes)
 
 

@@ -10,6 +10,8 @@ from . import _native
 
 torch.ops.load_library(str(Path(_native.__file__).parent / "lib" / "libtbe.so"))
 
+_HOST = torch.device("cpu")
+
 lookup = torch.ops.tbe.lookup.default
 update = torch.ops.tbe.update.default
 sparse_gradient = torch.ops.tbe.sparse_gradient.default
@@ -24,11 +26,15 @@ def build_info() -> dict[str, Any]:
 def _named(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments by name, after checking their devices as the real op does."""
     named = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
-    device = named["buffers"][0].device
+    indices = named["indices"]
+    devices = [buffer.device for buffer in named["buffers"] if not buffer.is_cpu]
+    device = next(iter(devices), indices.device if indices.is_cuda else _HOST)
     for name, value in named.items():
-        wanted = torch.device("cpu") if name in ("tables", "feature_tables") else device
+        wanted = _HOST if name in ("tables", "feature_tables", "row_ids") else device
         for tensor in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(tensor, Tensor) and tensor.device != wanted:
+            if not isinstance(tensor, Tensor) or tensor.device == wanted:
+                continue
+            if not (name == "buffers" and tensor.is_cpu and device.type == "cuda"):  # pinned
                 raise ValueError(f"{name} must be on {wanted}, not {tensor.device}")
     return named
 
@@ -46,11 +52,11 @@ def _fake_update(*args: Any, **kwargs: Any) -> None:
 
 def _fake_sparse_gradient(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     named = _named(sparse_gradient, args, kwargs)
-    weights = named["buffers"][0]
+    ids = named["indices"]
     entries = torch.library.get_ctx().new_dynamic_size()
     return (
-        weights.new_empty((1, entries), dtype=torch.int64),
-        weights.new_empty((entries, named["width"]), dtype=torch.float32),
+        ids.new_empty((1, entries), dtype=torch.int64),
+        ids.new_empty((entries, named["width"]), dtype=torch.float32),
     )
 
 

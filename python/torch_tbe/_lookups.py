@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from . import _checks
 from ._autograd import FusedLookup, Lookup, UnfusedLookup
+from ._cache import RowCache
 from ._enums import (
     SPARSE_TYPES,
     BoundsCheckMode,
@@ -21,7 +23,7 @@ from ._enums import (
 )
 from ._fbgemm_arguments import refuse_unsupported
 from ._jagged import BatchSizes, is_keyed_jagged, read_keyed_jagged, require_keys
-from ._layout import WEIGHTS, Quantity, description, prefer_huge_pages
+from ._layout import WEIGHTS, Quantity, description, is_real, prefer_huge_pages
 from ._optimizer import MAX_STEP
 from ._options import Options
 from ._specs import TableSpec, move_specs
@@ -75,6 +77,7 @@ class Lookups(nn.Module):
         self.total_D = sum(self._feature_dims)
         self._trainable = set(range(len(specs)))
         self._any_trainable = True
+        self._has_cache = False
         # A tensor, since under FakeTensorMode it has no value to read.
         self._first_seed = torch.randint(MAX_STEP, (1,), device="cpu")
 
@@ -116,9 +119,16 @@ class Lookups(nn.Module):
             indices, offsets, per_sample_weights, sizes = self._read_jagged(
                 indices, offsets, per_sample_weights, sizes
             )
-        lookup = self._lookup(indices, offsets, sizes)
         if torch.compiler.is_dynamo_compiling():
-            lookup = lookup.with_constants()
+            if self._has_cache:
+                return self._forward_uncompiled(
+                    indices, offsets, per_sample_weights, feature_requires_grad, sizes
+                )
+            lookup = self._lookup(indices, offsets, sizes).with_constants()
+        else:
+            lookup = self._lookup(indices, offsets, sizes)
+            if self._has_cache and not self.iter.is_meta:
+                lookup = self._through_cache(lookup)
         if feature_requires_grad is not None:
             feature_requires_grad = self._feature_flags(feature_requires_grad)
         arguments = (lookup, indices, offsets, per_sample_weights, feature_requires_grad)
@@ -136,6 +146,28 @@ class Lookups(nn.Module):
             self._name_tables_in(error)
             raise
         return output
+
+    @_disable_dynamo  # torch.compiler.disable would import the compiler, which takes seconds
+    def _forward_uncompiled(self, *arguments: Any) -> Tensor:
+        return Lookups.forward(self, *arguments)
+
+    def _row_cache(self) -> RowCache:
+        """For a subclass that sets ``_has_cache``."""
+        raise NotImplementedError
+
+    def _through_cache(self, lookup: Lookup) -> Lookup:
+        if _is_exporting() or not is_real(self.iter):
+            raise RuntimeError("tables behind a cache cannot be exported or traced")
+        pins = self.training and torch.is_grad_enabled()
+        writes = pins and self._any_trainable and self.placeholder_autograd_tensor.requires_grad
+        return self._row_cache().redirect(lookup, pins, writes)
+
+    def _prefetch(self, indices: Tensor, offsets: Tensor | None, sizes: BatchSizes | None) -> None:
+        if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
+            indices, offsets, _, sizes = self._read_jagged(indices, offsets, None, sizes)
+        if self._has_cache and not self.iter.is_meta:
+            batch_sizes = self._lookup(indices, offsets, sizes).batch_sizes
+            self._row_cache().prefetch(indices, offsets, batch_sizes)
 
     def _read_jagged(
         self, batch: object, offsets: object, weights: Tensor | None, sizes: BatchSizes | None

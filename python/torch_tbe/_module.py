@@ -1,12 +1,14 @@
 """The module that users hold."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _embedding_bags, _rows, _specs
+from . import _embedding_bags, _managed, _rows, _specs
+from ._cache import CacheStats
 from ._enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -14,6 +16,7 @@ from ._enums import (
     PoolingMode,
     SparseType,
     WeightDecayMode,
+    as_member,
 )
 from ._fbgemm_arguments import refuse_unsupported
 from ._layout import format_bytes
@@ -22,6 +25,9 @@ from ._options import DEFAULT_LEARNING_RATE, read_options
 from ._sparse import split_gradients
 from ._split_state import SplitState
 from ._storage import TableStorage
+
+if TYPE_CHECKING:
+    from .optim import EmbeddingFusedOptimizer
 
 
 class TableBatchedEmbeddingBags(TableStorage):
@@ -118,7 +124,16 @@ class TableBatchedEmbeddingBags(TableStorage):
             weight_decay=weight_decay,
             max_norm=max_norm,
         )
-        super().__init__(specs, options, device)
+        cache_size = _managed.read_cache_size(specs, cache_load_factor, cache_sets)
+        cache_algorithm = as_member(CacheAlgorithm, cache_algorithm, "cache_algorithm")
+        super().__init__(specs, options, cache_size, cache_algorithm, device)
+
+    @cached_property
+    def fused_optimizer(self) -> "EmbeddingFusedOptimizer":
+        """The optimizer that backward applies, as a ``torch.optim.Optimizer``."""
+        from .optim import EmbeddingFusedOptimizer  # which imports this module
+
+        return EmbeddingFusedOptimizer(self)
 
     def split_states(self) -> dict[str, SplitState]:
         """Where each table's weights and states lie, by the name of their buffers."""
@@ -157,22 +172,30 @@ class TableBatchedEmbeddingBags(TableStorage):
         views = [(self._views(quantity), quantity.initial_value) for quantity in self._quantities]
         for table, rows in list(pruned):  # all are checked before any row changes
             for tables, value in views:
-                tables[table][rows.to(self.current_device)] = value
+                tables[table][rows.to(tables[table].device)] = value
 
     def prefetch(
         self,
         indices: Tensor,
-        offsets: Tensor,
+        offsets: Tensor | None = None,
         forward_stream: torch.cuda.Stream | None = None,
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        """Has nothing to do: no table is behind a cache."""
+        """Starts to bring a later batch's rows into the cache. It never changes a result."""
+        self._prefetch(indices, offsets, batch_size_per_feature_per_rank)
 
     def flush(self) -> None:
-        """Has nothing to do: updates go straight to the tables."""
+        """Writes the cache back and empties it, so that views kept from before are current."""
+        self._settle_buffers()
 
     def reset_cache_states(self) -> None:
-        """Has nothing to do: no table is behind a cache."""
+        """Empties the cache. No update is lost: it flushes."""
+        self.flush()
+
+    def cache_stats(self) -> CacheStats:
+        """All zero if no table is at ``MANAGED_CACHING``."""
+        has_cache = self._has_cache and not self.iter.is_meta
+        return self._row_cache().stats() if has_cache else CacheStats()
 
     @classmethod
     def from_embedding_bags(
@@ -192,10 +215,11 @@ class TableBatchedEmbeddingBags(TableStorage):
 
     def to_embedding_bags(self) -> nn.ModuleList:
         """A frozen ``nn.EmbeddingBag`` for each feature, with a copy of its up-to-date rows."""
-        weights = [view.clone() for view in self.split_embedding_weights()]
+        device = self.current_device
+        weights = [view.to(device, copy=True) for view in self.split_embedding_weights()]
         if self._owes_decay():
             for rows, steps in zip(weights, self._views(self._config.states[-1]), strict=True):
-                self._settle_decay(rows, steps.clone(), None)
+                self._settle_decay(rows, steps.to(device, copy=True), None)
         return _embedding_bags.make_bags(weights, self.feature_table_map, self.pooling_mode)
 
     def _describe_table(self, table: int) -> str:

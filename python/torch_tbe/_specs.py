@@ -16,11 +16,15 @@ class TableSpec(NamedTuple):
     compute_device: ComputeDevice
 
 
+MAX_STORED_ROWS = 2**63 - 1
+
 _COMPUTE_DEVICES = {"cpu": ComputeDevice.CPU, "cuda": ComputeDevice.CUDA}
 
 
 def read_specs(
-    embedding_specs: Sequence[Sequence[Any]], device: torch.device | str | int | None
+    embedding_specs: Sequence[Sequence[Any]],
+    device: torch.device | str | int | None,
+    max_rows: int = _native.MAX_ROWS,
 ) -> tuple[list[TableSpec], torch.device]:
     """Completes ``(rows, dim)`` specs, and finds the device that all tables are on."""
     _checks.integer(len(embedding_specs), "the number of embedding_specs", 1, _native.MAX_TABLES)
@@ -40,7 +44,7 @@ def read_specs(
         given = spec[2] if len(spec) == 4 else EmbeddingLocation.DEVICE
         location = as_member(EmbeddingLocation, given, f"the location of table {table}")
         _require_location(table, location, compute_device)
-        rows = _checks.integer(spec[0], f"the number of rows of table {table}", 0, _native.MAX_ROWS)
+        rows = _checks.integer(spec[0], f"the number of rows of table {table}", 0, max_rows)
         dim = _checks.integer(spec[1], f"the dim of table {table}", 1, _native.MAX_DIM)
         specs.append(TableSpec(rows, dim, location, compute_device))
     return specs, device
@@ -64,9 +68,13 @@ def _choose_device(
 
 
 def _require_location(table: int, location: EmbeddingLocation, device: ComputeDevice) -> None:
-    allowed = [EmbeddingLocation.DEVICE]
+    allowed = [
+        EmbeddingLocation.DEVICE,
+        EmbeddingLocation.MANAGED,
+        EmbeddingLocation.MANAGED_CACHING,
+    ]
     if device == ComputeDevice.CPU:
-        allowed += [EmbeddingLocation.HOST, EmbeddingLocation.MANAGED]
+        allowed.append(EmbeddingLocation.HOST)
     if location not in allowed:
         raise ValueError(
             f"table {table} is at EmbeddingLocation.{location.name}, which is not supported with "

@@ -51,7 +51,7 @@ def encode_name(name: str) -> Tensor:
     return torch.tensor(list(name.encode().ljust(_NAME_BYTES)), dtype=torch.uint8, device="cpu")
 
 
-class _Entries:
+class Entries:
     """The entries of a state dict, remembering which were asked for."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
@@ -93,12 +93,12 @@ class _Entries:
 
 def read(state_dict: Mapping[str, Any], module: Expectation) -> Saved:
     """Raises ValueError unless the whole dict fits the module."""
-    entries = _Entries(state_dict)
+    entries = Entries(state_dict)
     is_fbgemm = "weights_offsets" in entries and HEADER[0] not in entries
     return _read_fbgemm(entries, module) if is_fbgemm else _read_own(entries, module)
 
 
-def _read_own(entries: _Entries, module: Expectation) -> Saved:
+def _read_own(entries: Entries, module: Expectation) -> Saved:
     version = entries.scalar("_format_version")
     if version != FORMAT_VERSION:
         raise ValueError(
@@ -126,7 +126,7 @@ def _read_own(entries: _Entries, module: Expectation) -> Saved:
     )
 
 
-def _read_fbgemm(entries: _Entries, module: Expectation) -> Saved:
+def _read_fbgemm(entries: Entries, module: Expectation) -> Saved:
     """FBGEMM describes tables per feature, and saves neither learning rate nor seed."""
     features = list(module.feature_table_map)
     first_features = {table: feature for feature, table in reversed(list(enumerate(features)))}
@@ -171,7 +171,7 @@ def _require_shapes(shapes: Sequence[Sequence[int]], module: Expectation) -> Non
 
 
 def _table_views(
-    entries: _Entries,
+    entries: Entries,
     module: Expectation,
     quantity: Quantity,
     locations: Sequence[EmbeddingLocation],
@@ -207,7 +207,7 @@ def _table_views(
     return views
 
 
-def _refuse_further_states(entries: _Entries, suffix: str) -> None:
+def _refuse_further_states(entries: Entries, suffix: str) -> None:
     for key in entries.unread:
         if key.endswith(suffix):
             state = key.removesuffix(suffix)

@@ -7,7 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _specs, _state_dict
+from . import _checks, _managed, _specs, _state_dict
+from ._cache import CacheOptions, RowCache
+from ._cache_size import CacheSize
+from ._enums import CacheAlgorithm
 from ._layout import (
     Quantity,
     allocate,
@@ -25,19 +28,65 @@ _Self = TypeVar("_Self", bound="TableStorage")
 
 
 class TableStorage(Tables[Tensor]):
-    def __init__(self, specs: list[TableSpec], options: Options, device: torch.device) -> None:
+    def __init__(
+        self,
+        specs: list[TableSpec],
+        options: Options,
+        cache_size: CacheSize,
+        cache_algorithm: CacheAlgorithm,
+        device: torch.device,
+    ) -> None:
         super().__init__(specs, options, device)
+        self._require_placements(device)
+        self._has_cache = self._is_fused and bool(_managed.cached_tables(specs))
+        if not self._is_fused and _managed.cached_tables(specs):
+            _checks.warn("MANAGED_CACHING acts as MANAGED: optimizer NONE updates rows in place")
+        self._cache_arguments = cache_size, cache_algorithm
+        self._cache: RowCache | None = None  # until it is needed
         self._buffer_names = buffer_names(self._quantities, specs)
         self._describe()
         self._allocate(device)
         self.reset_parameters()
         self._watch_gradients()
 
+    def _require_placements(self, device: torch.device) -> None:
+        for table, spec in enumerate(self.embedding_specs):
+            is_managed = _managed.is_managed(self._weights.buffer_name(spec))
+            if is_managed and device.type == "cuda" and not self._is_fused:
+                raise ValueError(
+                    f"{self._label(table)} is at EmbeddingLocation.{spec.location.name}, which on "
+                    "CUDA is not supported with optimizer NONE; allowed: DEVICE"
+                )
+
+    def _row_cache(self) -> RowCache:
+        with _managed.MAKING_A_CACHE:
+            if self._cache is None:
+                specs = self.embedding_specs
+                options = CacheOptions(
+                    specs,
+                    _managed.cached_tables(specs),
+                    self.feature_table_map,
+                    self._quantities,
+                    *self._cache_arguments,
+                )
+                self._cache = _managed.ManagedCache(options, self._buffers, self.current_device)
+            return self._cache
+
+    def _settle_buffers(self) -> None:
+        """Afterwards the buffers hold every update, and a lookup sees what is written to them."""
+        if self._cache is not None:
+            self._cache.empty()
+        if any(map(_managed.is_managed, self._buffer_names)):
+            _managed.wait_for(self.current_device)
+
     def _allocate(self, device: torch.device) -> None:
         specs, scalars = self.embedding_specs, list(self._buffers)
         for quantity in self._quantities:
             for name, size in quantity.buffer_sizes(specs).items():
-                buffer = allocate(name, [size], quantity.dtype, device)
+                if device.type == "cuda" and _managed.is_managed(name):
+                    buffer = _managed.allocate_pinned(name, size, quantity.dtype, device)
+                else:
+                    buffer = allocate(name, [size], quantity.dtype, device)
                 if self._is_fused or name not in self._buffer_names:
                     self.register_buffer(name, buffer)
                 else:
@@ -74,11 +123,13 @@ class TableStorage(Tables[Tensor]):
         return {} if self._is_fused else {name: getattr(self, name) for name in self._buffer_names}
 
     def _views(self, quantity: Quantity) -> list[Tensor]:
+        self._settle_buffers()
         return quantity.views(self.embedding_specs, lambda name: getattr(self, name))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Zeroes the weights and the step, and sets the optimizer's states to their start."""
+        self._settle_buffers()
         for quantity in self._quantities:
             for name in quantity.buffer_sizes(self.embedding_specs):
                 getattr(self, name).fill_(quantity.initial_value)
@@ -86,15 +137,35 @@ class TableStorage(Tables[Tensor]):
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         was_meta = self.iter.is_meta
+        self._require_placements(fn(self.iter.new_empty(0)).device)
+        self._settle_buffers()
         super()._apply(fn, recurse)
+        if self.iter.is_meta:
+            self._cache = None
+        elif self._cache is not None:
+            self._cache.move_to(self.current_device)
         if was_meta and not self.iter.is_meta:
             self.reset_parameters()
         self._watch_gradients()
         return self
 
+    def _move(
+        self, name: str, tensor: Tensor, fn: Callable[[Tensor], Tensor], target: torch.device
+    ) -> Tensor:
+        if target.type == "cuda" and _managed.is_managed(name):
+            return _managed.as_pinned(name, tensor, target)
+        return super()._move(name, tensor, fn, target)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle_buffers()
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_cache": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for name in self._buffer_names:
+            if self.iter.is_cuda and _managed.is_managed(name):
+                setattr(self, name, _managed.as_pinned(name, getattr(self, name), self.iter.device))
             prefer_huge_pages(getattr(self, name))
         # torch.load's map_location moves every tensor, the ops' descriptions too.
         self.embedding_specs = _specs.move_specs(self.embedding_specs, self.current_device)
@@ -105,6 +176,7 @@ class TableStorage(Tables[Tensor]):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        self._settle_buffers()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in _state_dict.HEADER:
             destination[prefix + name] = getattr(self, name)
@@ -151,7 +223,7 @@ class TableStorage(Tables[Tensor]):
             if self.current_device.type == "meta":
                 if not local_metadata.get("assign_to_params_buffers"):
                     raise ValueError("the module is on meta: use to_empty() first, or assign=True")
-                self.to_empty(device=saved.device)
+                self.to_empty(device=entries["iter"].device if "iter" in entries else saved.device)
         except ValueError as error:
             error_msgs.append(f"{prefix.removesuffix('.') or type(self).__name__}: {error}")
             return

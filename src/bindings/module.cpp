@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "backends.h"
+#include "bindings/store.h"
 #include "core/rules.h"
 #include "core/size_limits.h"
 #include "cpu/pages.h"
@@ -41,13 +42,15 @@ py::dict to_dict(const BuildInfo& info) {
                   py::arg("cpu_isas_supported") = info.cpu_isas_supported,
                   py::arg("cuda") = or_none(info.cuda_version),
                   py::arg("cuda_architectures") = or_none(info.cuda_architectures),
-                  py::arg("compiler") = info.compiler);
+                  py::arg("rocksdb") = info.rocksdb, py::arg("compiler") = info.compiler);
 }
 
 }  // namespace
 }  // namespace tbe
 
 PYBIND11_MODULE(_native, module) {
+  tbe::bind_store(module);
+  module.attr("MAX_IDS") = tbe::kMaxIds;
   module.attr("MAX_DIM") = tbe::kMaxDim;
   module.attr("MAX_ROWS") = tbe::kMaxRows;
   module.attr("MAX_TABLES") = tbe::kMaxTables;

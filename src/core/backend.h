@@ -5,7 +5,7 @@
 #include <limits>
 #include <string>
 
-#include "core/batch.h"
+#include "core/faults.h"
 #include "core/update.h"
 
 namespace tbe {
@@ -28,8 +28,6 @@ class TBE_EXPORT Runtime {
 
   virtual void warn(const std::string& message) = 0;
 };
-
-enum class BoundsMode : uint8_t { kFatal, kWarn, kIgnore };
 
 struct BoundsCheck {
   BoundsMode mode = BoundsMode::kIgnore;
@@ -91,6 +89,11 @@ class TBE_EXPORT Backend {
 
   virtual void sparse_gradient(const Batch& batch, float max_gradient,
                                const SparseGradientOptions& options, Runtime& runtime) const = 0;
+
+  // Where the kernels of that device reach this host memory; null if they cannot.
+  [[nodiscard]] virtual void* address_of_host_memory(void* memory, Runtime& /*runtime*/) const {
+    return memory;
+  }
 
   // Writes one float per id. `wanted` has a flag per feature, in the back end's memory, or is null.
   virtual void sample_weight_gradient(const Batch& batch, float max_gradient,

@@ -1,5 +1,8 @@
 #include "core/batch.h"
 
+#include "core/errors.h"
+#include "core/size_limits.h"
+
 namespace tbe {
 
 int64_t Batch::output_bytes() const {
@@ -9,6 +12,28 @@ int64_t Batch::output_bytes() const {
   int64_t elements = 0;
   for (const Segment& segment : segments) elements += segment.bags() * tables[segment.table].dim;
   return elements * size_of(output.dtype);
+}
+
+void require_bag_counts(const Ids& ids, int64_t features, const std::vector<int64_t>& batch_sizes) {
+  require(ids.offsets.size >= 1, "offsets must have one entry per bag plus one, not none");
+  if (batch_sizes.empty()) {
+    require(ids.bags() % features == 0, "offsets has ", ids.offsets.size, " entries; with ",
+            features, " features it must have ", features, " * batch size + 1");
+    return;
+  }
+  constexpr const char* kName = "batch_size_per_feature_per_rank";
+  require(batch_sizes.size() % features == 0, kName, " has ", batch_sizes.size(),
+          " entries, which is not one per rank for each of ", features, " features");
+  const size_t ranks = batch_sizes.size() / features;
+  int64_t bags = 0;
+  for (size_t block = 0; block < batch_sizes.size(); ++block) {
+    const int64_t size = batch_sizes[block];
+    require(0 <= size && size <= kMaxBags, kName, "[", block / ranks, "][", block % ranks, "] is ",
+            size, "; allowed are 0 to ", kMaxBags);
+    bags += size;
+  }
+  require(bags == ids.bags(), kName, " adds up to ", bags, " bags, so offsets must have ", bags + 1,
+          " entries, not ", ids.offsets.size);
 }
 
 std::vector<Segment> fixed_segments(const std::vector<Table>& tables,

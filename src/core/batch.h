@@ -10,6 +10,10 @@ namespace tbe {
 
 enum class Pooling : uint8_t { kSum = 0, kMean = 1, kSequence = 2 };
 
+TBE_INLINE float mean_scale(int64_t length) {
+  return length > 0 ? 1.0F / static_cast<float>(length) : 1.0F;
+}
+
 // Contiguous int32 or int64 values.
 struct IntArray {
   const void* data = nullptr;
@@ -66,7 +70,7 @@ struct Ids {
 
   // What pooling multiplies each row of a bag by.
   [[nodiscard]] TBE_INLINE float bag_scale(int64_t length) const {
-    return pooling == Pooling::kMean && length > 0 ? 1.0F / static_cast<float>(length) : 1.0F;
+    return pooling == Pooling::kMean ? mean_scale(length) : 1.0F;
   }
 };
 
@@ -102,6 +106,11 @@ TBE_INLINE int64_t last_not_above(int64_t count, int64_t value, Key&& key) {
   }
   return low;
 }
+
+// Throws unless the offsets give every feature equally many bags or, if there are `batch_sizes`
+// (see below), that many.
+TBE_EXPORT void require_bag_counts(const Ids& ids, int64_t features,
+                                   const std::vector<int64_t>& batch_sizes);
 
 // `batch_size` bags for every feature. Output rows are `row_stride` elements apart.
 TBE_EXPORT std::vector<Segment> fixed_segments(const std::vector<Table>& tables,

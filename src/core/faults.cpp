@@ -4,6 +4,15 @@
 
 namespace tbe {
 
+BoundsMode bounds_mode(int64_t mode) {
+  constexpr BoundsMode kModes[] = {BoundsMode::kFatal,  BoundsMode::kWarn,   BoundsMode::kIgnore,
+                                   BoundsMode::kIgnore, BoundsMode::kIgnore, BoundsMode::kWarn,
+                                   BoundsMode::kFatal};
+  require(0 <= mode && mode < static_cast<int64_t>(std::size(kModes)), "bounds_check_mode is ",
+          mode, "; allowed are 0 to ", std::size(kModes) - 1);
+  return kModes[mode];
+}
+
 std::string describe(const Fault& fault) {
   if (fault.feature < 0) {
     return concatenate("offset ", fault.value, " is outside the valid range: a batch without bags ",

@@ -7,6 +7,11 @@
 
 namespace tbe {
 
+enum class BoundsMode : uint8_t { kFatal, kWarn, kIgnore };
+
+// From a value of BoundsCheckMode. Repairs cost nothing, so its NONE is kIgnore too.
+TBE_EXPORT BoundsMode bounds_mode(int64_t mode);
+
 // One bad value. `low` and `high` bound the valid ones, inclusive for offsets only.
 struct Fault {
   bool is_offset;

@@ -34,6 +34,12 @@ struct Table {
   RowArray weights;
   RowArray states[kMaxStates];
   RowArray prev_iter;  // int64; set under global weight decay only
+  RowArray ids;        // int64; set if the rows are a cache's slots
+
+  // What a row is called in the table that it belongs to.
+  [[nodiscard]] TBE_INLINE int64_t id_of(int64_t row) const {
+    return ids.base == nullptr ? row : *ids.row<int64_t>(row);
+  }
 
   [[nodiscard]] TBE_INLINE bool contains(int64_t index) const {
     return static_cast<uint64_t>(index) < static_cast<uint64_t>(rows);

@@ -21,8 +21,8 @@ static void pack(const PackTask& given) {
     const int ahead = rows_ahead(kLinesAheadBackward, bytes);
     for (int64_t row = 0; row < task.rows; ++row) {
       prefetch(source + lesser(row + ahead, task.rows - 1) * task.source_stride, bytes);
-      const int64_t length = task.bounds == nullptr ? 1 : task.bounds[row + 1] - task.bounds[row];
-      const float factor = length > 1 ? 1.0F / static_cast<float>(length) : 1.0F;
+      const float factor =
+          task.bounds == nullptr ? 1 : mean_scale(task.bounds[row + 1] - task.bounds[row]);
       lanes.for_each_slice([&](const auto& slice) TBE_LAMBDA {
         const Floats gradient = slice.load(source + row * task.source_stride);
         slice.store(task.target + row * task.dim, factor * clip(gradient, task.max_gradient));
@@ -170,6 +170,7 @@ static __attribute__((noinline)) void update_runs(const Runs& runs, const Span& 
                   : prefetch(state.row(row));
     });
     if (update.policy.global_decay.active()) prefetch(table.prev_iter.row(row));
+    if (table.ids.base != nullptr) prefetch(table.ids.row(row));
   };
 
   // A row's formula ends a long chain of dependent instructions (a sum, a root, a division). It is

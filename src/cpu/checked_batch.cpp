@@ -1,5 +1,6 @@
 #include "cpu/checked_batch.h"
 
+#include "core/errors.h"
 #include "cpu/tuning.h"
 
 namespace tbe::cpu {
@@ -36,6 +37,17 @@ CheckedBatch::CheckedBatch(const Batch& batch, Scratch& scratch)
     repaired[position] = highest;
   }
   offsets = repaired;
+}
+
+Faults CheckedBatch::find_faults(BoundsMode mode) const {
+  Faults faults;
+  for (int64_t number = 0; mode != BoundsMode::kIgnore && number < checked_values(ids); ++number) {
+    Fault fault = {};
+    if (!find_fault(*this, number, fault)) continue;
+    if (mode == BoundsMode::kFatal) refuse(describe(fault));
+    if (faults.count++ == 0) faults.first = fault;
+  }
+  return faults;
 }
 
 Team CheckedBatch::team(Runtime& runtime) const {

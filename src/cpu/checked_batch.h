@@ -1,10 +1,15 @@
 #pragma once
 
-#include "core/batch_view.h"
+#include "core/faults.h"
 #include "cpu/pages.h"
 #include "cpu/team.h"
 
 namespace tbe::cpu {
+
+struct Faults {
+  int64_t count = 0;
+  Fault first = {};
+};
 
 // A batch with offsets that can be trusted. Its indices are checked where they are read.
 struct CheckedBatch : BatchView {
@@ -13,6 +18,9 @@ struct CheckedBatch : BatchView {
 
   // As many of the runtime's threads as this batch is worth.
   [[nodiscard]] Team team(Runtime& runtime) const;
+
+  // Slow, so for a batch that is known to have some. Throws under kFatal; none under kIgnore.
+  [[nodiscard]] Faults find_faults(BoundsMode mode) const;
 
   bool has_bad_offsets = false;
 };

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/errors.h"
 #include "core/faults.h"
 #include "core/size_limits.h"
 #include "cpu/checked_batch.h"
@@ -168,20 +167,6 @@ void clear_outside_bags(const BatchView& batch, void* results, int64_t bytes_per
             bytes + batch.ids.indices.size * bytes_per_id, 0);
 }
 
-void report_faults(const BatchView& batch, const BoundsCheck& check, Runtime& runtime) {
-  Fault first = {};
-  int64_t count = 0;
-  for (int64_t number = 0; number < checked_values(batch.ids); ++number) {
-    Fault fault = {};
-    if (!find_fault(batch, number, fault)) continue;
-    if (check.mode == BoundsMode::kFatal) refuse(describe(fault));
-    if (count++ == 0) first = fault;
-  }
-  if (__atomic_fetch_add(check.counter, count, __ATOMIC_RELAXED) == 0) {
-    runtime.warn(warning_about(first));
-  }
-}
-
 bool writes_whole_lines(const PoolTask& task) {
   const auto row_bytes = [](int64_t elements) { return elements * sizeof(float); };
   const uintptr_t bits = reinterpret_cast<uintptr_t>(task.output.data) |
@@ -204,8 +189,10 @@ void lookup(const Kernels& kernels, const Batch& batch, const ReadOptions& read,
     clear_outside_bags(checked, batch.output.data,
                        int64_t{batch.tables[0].dim} * size_of(batch.output.dtype));
   }
-  if (check.mode != BoundsMode::kIgnore && (saw_bad_index || checked.has_bad_offsets)) {
-    report_faults(checked, check, runtime);
+  if (!saw_bad_index && !checked.has_bad_offsets) return;
+  const Faults faults = checked.find_faults(check.mode);
+  if (faults.count > 0 && __atomic_fetch_add(check.counter, faults.count, __ATOMIC_RELAXED) == 0) {
+    runtime.warn(warning_about(faults.first));
   }
 }
 

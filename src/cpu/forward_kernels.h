@@ -47,7 +47,7 @@ TBE_INLINE void for_each_bag(const PoolTask task, Body&& body) {
   int64_t begin = 0;
   for (int64_t bag = 0; bag < task.bags; ++bag) {
     const int64_t end = task.bounds == nullptr ? bag + 1 : task.bounds[bag + 1] - task.bounds[0];
-    const float factor = task.average && end > begin ? 1.0F / static_cast<float>(end - begin) : 1;
+    const float factor = task.average ? mean_scale(end - begin) : 1;
     body(task.output.at(bag * task.output_stride), begin, end, factor);
     begin = end;
   }

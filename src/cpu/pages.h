@@ -20,7 +20,7 @@ TBE_EXPORT void* acquire_block(size_t bytes);
 TBE_EXPORT void release_block(void* block);
 
 // Uninitialised memory that only grows, for reuse between steps.
-class Scratch {
+class TBE_EXPORT Scratch {
  public:
   // Loses the contents if it has to grow.
   template <class T>

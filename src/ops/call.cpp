@@ -6,27 +6,31 @@
 namespace tbe::ops {
 namespace {
 
-Device device_of(const std::vector<Tensor>& buffers) {
-  require(!buffers.empty() && buffers[0].defined(), "buffers must hold at least one tensor");
-  return buffers[0].device();
+// Buffers in host memory can serve a GPU too, so only the indices tell if there are no others.
+Device device_of(const BatchArguments& arguments) {
+  require(!arguments.buffers.empty(), "buffers must hold at least one tensor");
+  for (const Tensor& buffer : arguments.buffers) {
+    require(buffer.defined(), "each of buffers must be a tensor");
+    if (!buffer.is_cpu()) return buffer.device();
+  }
+  const Tensor& indices = arguments.indices;
+  return indices.defined() && indices.is_cuda() ? indices.device() : cpu_device();
 }
 
 }  // namespace
 
 Call::Call(const BatchArguments& arguments, const Quantities& quantities)
-    : device_(device_of(arguments.buffers)),
-      runtime_(device_),
-      batch_sizes_(arguments.batch_sizes) {
+    : device_(device_of(arguments)), runtime_(device_), batch_sizes_(arguments.batch_sizes) {
   require(0 <= arguments.pooling_mode && arguments.pooling_mode <= 2, "pooling_mode is ",
           arguments.pooling_mode, "; allowed are 0 (SUM), 1 (MEAN) and 2 (NONE)");
   batch_.ids.pooling = static_cast<Pooling>(arguments.pooling_mode);
-  batch_.tables = read_tables(arguments.buffers, arguments.tables, quantities, device_);
+  batch_.tables = read_tables(arguments.buffers, arguments.tables, quantities, runtime_);
   read_features(arguments.feature_tables);
 
   kept_.reserve(4);
   batch_.ids.indices = read_integers("indices", arguments.indices);
   batch_.ids.offsets = read_integers("offsets", arguments.offsets);
-  require(batch_.ids.offsets.size >= 1, "offsets must have one entry per bag plus one, not none");
+  require_bag_counts(batch_.ids, features(), batch_sizes_);
   if (arguments.per_sample_weights) read_sample_weights(*arguments.per_sample_weights);
   output_shape_ = batch_sizes_.empty() ? fixed_output_shape() : variable_output_shape();
 }
@@ -82,9 +86,6 @@ void Call::read_sample_weights(const Tensor& weights) {
 }
 
 Shape Call::fixed_output_shape() const {
-  require(batch_.ids.bags() % features() == 0, "offsets has ", batch_.ids.offsets.size,
-          " entries; with ", features(), " features it must have ", features(),
-          " * batch size + 1");
   if (batch_.ids.pooling == Pooling::kSequence) {
     const int dim = batch_.tables[0].dim;
     for (size_t table = 0; table < batch_.tables.size(); ++table) {
@@ -99,22 +100,13 @@ Shape Call::fixed_output_shape() const {
 }
 
 Shape Call::variable_output_shape() const {
-  constexpr const char* kName = "batch_size_per_feature_per_rank";
-  require(batch_.ids.pooling != Pooling::kSequence, kName, " needs pooling_mode SUM or MEAN");
-  require(batch_sizes_.size() % features() == 0, kName, " has ", batch_sizes_.size(),
-          " entries, which is not one per rank for each of ", features(), " features");
+  require(batch_.ids.pooling != Pooling::kSequence,
+          "batch_size_per_feature_per_rank needs pooling_mode SUM or MEAN");
   const size_t ranks = batch_sizes_.size() / features();
-  int64_t bags = 0;
   int64_t elements = 0;
   for (size_t block = 0; block < batch_sizes_.size(); ++block) {
-    const int64_t size = batch_sizes_[block];
-    require(0 <= size && size <= kMaxBags, kName, "[", block / ranks, "][", block % ranks, "] is ",
-            size, "; allowed are 0 to ", kMaxBags);
-    bags += size;
-    if (bags <= kMaxBags) elements += size * batch_.tables[feature_tables_[block / ranks]].dim;
+    elements += batch_sizes_[block] * batch_.tables[feature_tables_[block / ranks]].dim;
   }
-  require(bags == batch_.ids.bags(), kName, " adds up to ", bags, " bags, so offsets must have ",
-          bags + 1, " entries, not ", batch_.ids.offsets.size);
   return {elements};
 }
 

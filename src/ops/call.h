@@ -27,7 +27,7 @@ class Call {
   [[nodiscard]] const Batch& batch() const { return batch_; }
   [[nodiscard]] int64_t features() const { return static_cast<int64_t>(feature_tables_.size()); }
   [[nodiscard]] const Backend& backend() const { return runtime_.backend(); }
-  [[nodiscard]] Runtime& runtime() { return runtime_; }
+  [[nodiscard]] TorchRuntime& runtime() { return runtime_; }
 
   // One of the next two completes the batch.
   Tensor allocate_output(const Shape& shape, ScalarType type);

@@ -38,12 +38,12 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
             const std::string& optimizer, const std::vector<double>& parameters,
             const Tensor& learning_rate, const Tensor& step, const OptionalTensor& seed,
             double max_norm, int64_t weight_decay_mode, double weight_decay, int64_t start_iter,
-            double lower_bound) {
+            double lower_bound, const OptionalTensor& row_ids) {
   const RuleSpec& rule = find_rule(optimizer);
   const DecayMode mode = decay_mode(rule, weight_decay_mode);
   Call call({buffers, tables, feature_tables, indices, offsets, per_sample_weights, batch_sizes,
              pooling_mode},
-            {&rule, mode == DecayMode::kDecoupleGlobal});
+            {&rule, mode == DecayMode::kDecoupleGlobal, row_ids ? &*row_ids : nullptr});
   call.set_output_gradient(output_gradient);
   UpdateOptions options =
       update_options(rule, parameters, mode, {weight_decay, start_iter, lower_bound}, max_norm);
@@ -56,9 +56,9 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
 }
 
 // The entries can be sorted only if the trainable tables follow each other in the buffer.
-void require_sparse_layout(const std::vector<Table>& tables, const Tensor& buffer, int64_t width) {
-  const auto* start = static_cast<const char*>(buffer.const_data_ptr());
-  const char* end = start + buffer.numel() * buffer.element_size();
+void require_sparse_layout(const std::vector<Table>& tables, const char* start, size_t bytes,
+                           int64_t width) {
+  const char* end = start + bytes;
   const char* taken = start;
   require(1 <= width && width <= kMaxDim, "width is ", width, "; allowed are 1 to ", kMaxDim);
   for (size_t index = 0; index < tables.size(); ++index) {
@@ -90,12 +90,13 @@ std::tuple<Tensor, Tensor> sparse_gradient(const std::vector<Tensor>& buffers, c
   require(float_dtype("the first buffer", weights.scalar_type()) ==
               call.batch().tables[0].weights.dtype,
           "the first buffer must have the dtype of the weights");
-  require_sparse_layout(call.batch().tables, weights, width);
+  const char* start = address_of(weights, call.runtime());
+  require_sparse_layout(call.batch().tables, start, weights.numel() * weights.element_size(),
+                        width);
 
   std::tuple<Tensor, Tensor> result;
   const SparseGradientOptions options = {
-      static_cast<const char*>(weights.const_data_ptr()), static_cast<int32_t>(width),
-      [&](int64_t entries) -> SparseGradient {
+      start, static_cast<int32_t>(width), [&](int64_t entries) -> SparseGradient {
         auto& [positions, values] = result;
         positions = allocate({1, entries}, ScalarType::Long, call.device());
         values = allocate({entries, width}, ScalarType::Float, call.device());
@@ -163,8 +164,8 @@ STABLE_TORCH_LIBRARY(tbe, library) {
       "Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, int pooling_mode, "
       "Tensor output_gradient, float? max_gradient, str optimizer, float[] parameters, "
       "Tensor learning_rate, Tensor(b!) step, Tensor? seed=None, float max_norm=0., "
-      "int weight_decay_mode=0, float weight_decay=0., int start_iter=0, float lower_bound=0.) "
-      "-> ()");
+      "int weight_decay_mode=0, float weight_decay=0., int start_iter=0, float lower_bound=0., "
+      "Tensor? row_ids=None) -> ()");
   library.def(
       "sparse_gradient(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
       "Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, int pooling_mode, "

@@ -32,13 +32,7 @@ ReadOptions read_options(const Call& call, const std::optional<Tensor>& learning
 }
 
 BoundsCheck bounds_check(const Call& call, int64_t mode, const std::optional<Tensor>& counter) {
-  // By the values of BoundsCheckMode. Repairs cost nothing, so its NONE is kIgnore too.
-  constexpr BoundsMode kModes[] = {BoundsMode::kFatal,  BoundsMode::kWarn,   BoundsMode::kIgnore,
-                                   BoundsMode::kIgnore, BoundsMode::kIgnore, BoundsMode::kWarn,
-                                   BoundsMode::kFatal};
-  require(0 <= mode && mode < static_cast<int64_t>(std::size(kModes)), "bounds_check_mode is ",
-          mode, "; allowed are 0 to ", std::size(kModes) - 1);
-  if (kModes[mode] != BoundsMode::kWarn) return {kModes[mode]};
+  if (bounds_mode(mode) != BoundsMode::kWarn) return {bounds_mode(mode)};
   if (!counter) refuse("bounds_check_mode WARNING needs bounds_check_warning");
   return {BoundsMode::kWarn,
           static_cast<int64_t*>(

@@ -9,6 +9,15 @@
 
 namespace tbe::ops {
 
+namespace {
+
+// Never freed: a cache may outlive static objects.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
+[[maybe_unused]] const Runtime* const kHostRuntime = host_runtime() =
+    new TorchRuntime(cpu_device());
+
+}  // namespace
+
 TorchRuntime::TorchRuntime(const Device& device) : device_(device) {
   if (device.is_cuda()) guard_.emplace(device.index());
 }

@@ -12,6 +12,7 @@ class TorchRuntime final : public Runtime {
  public:
   explicit TorchRuntime(const Device& device);
 
+  [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] const Backend& backend() const;
 
   [[nodiscard]] int thread_count() const override;

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kLeadingColumns = 3;
 constexpr int64_t kColumnsPerQuantity = 3;
+constexpr int64_t kNoBuffer = -1;
 
 struct Buffer {
   char* data;
@@ -20,12 +21,11 @@ struct Buffer {
 
 class LayoutReader {
  public:
-  LayoutReader(const std::vector<Tensor>& buffers, const Device& device) {
+  LayoutReader(const std::vector<Tensor>& buffers, TorchRuntime& runtime) {
     buffers_.reserve(buffers.size());
     for (const Tensor& buffer : buffers) {
-      require_device("each of buffers", buffer, device);
       require(buffer.is_contiguous(), "each of buffers must be contiguous");
-      buffers_.push_back({static_cast<char*>(buffer.data_ptr()), buffer.numel(),
+      buffers_.push_back({address_of(buffer, runtime), buffer.numel(),
                           static_cast<int64_t>(buffer.element_size()), buffer.scalar_type()});
     }
   }
@@ -65,6 +65,14 @@ class LayoutReader {
     return table;
   }
 
+  [[nodiscard]] RowArray read_ids(int64_t index, const int64_t* place, int64_t rows) const {
+    if (place[0] == kNoBuffer) return {};
+    ScalarType type = {};
+    const RowArray ids = locate(index, "row_ids", place, rows, 1, type);
+    if (type != ScalarType::Long) refuse("row_ids must be int64, not ", to_text(type));
+    return ids;
+  }
+
  private:
   RowArray locate(int64_t table, const char* name, const int64_t* place, int64_t rows,
                   int64_t width, ScalarType& type) const {
@@ -93,13 +101,42 @@ class LayoutReader {
   std::vector<Buffer> buffers_;
 };
 
+void require_description(const char* name, const Tensor& tensor) {
+  require_device(name, tensor, cpu_device());
+  require_type(name, tensor, ScalarType::Long);
+  require_rank(name, tensor, 2);
+}
+
+void read_row_ids(const Tensor& row_ids, const LayoutReader& reader, std::vector<Table>& tables) {
+  require_description("row_ids", row_ids);
+  const Shape shape = {static_cast<int64_t>(tables.size()), kColumnsPerQuantity};
+  if (shape_of(row_ids) != shape) {
+    refuse("row_ids has shape ", to_text(shape_of(row_ids)), "; it must have ", to_text(shape));
+  }
+  const Tensor packed = as_contiguous(row_ids);
+  const auto* places = static_cast<const int64_t*>(packed.const_data_ptr());
+  for (int64_t index = 0; index < shape[0]; ++index) {
+    tables[index].ids = reader.read_ids(index, places + index * shape[1], tables[index].rows);
+  }
+}
+
 }  // namespace
 
+char* address_of(const Tensor& buffer, TorchRuntime& runtime) {
+  void* data = buffer.data_ptr();
+  if (!buffer.is_cpu() || runtime.device().is_cpu()) {
+    require_device("each of buffers", buffer, runtime.device());
+  } else if (buffer.numel() > 0) {
+    data = runtime.backend().address_of_host_memory(data, runtime);
+    require(data != nullptr, "each of buffers must be on ", to_text(runtime.device()),
+            " or in pinned host memory");
+  }
+  return static_cast<char*>(data);
+}
+
 std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor& tables,
-                               const Quantities& quantities, const Device& device) {
-  require_device("tables", tables, cpu_device());
-  require_type("tables", tables, ScalarType::Long);
-  require_rank("tables", tables, 2);
+                               const Quantities& quantities, TorchRuntime& runtime) {
+  require_description("tables", tables);
   const int64_t count = tables.size(0);
   const int64_t columns = tables.size(1);
   require(1 <= count && count <= kMaxTables, "there are ", count, " tables; allowed are 1 to ",
@@ -111,7 +148,7 @@ std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor&
           "tables has ", columns, " columns; this call needs ", needed,
           ", and further ones come in threes");
 
-  const LayoutReader reader(buffers, device);
+  const LayoutReader reader(buffers, runtime);
   const Tensor layout = as_contiguous(tables);
   const auto* values = static_cast<const int64_t*>(layout.const_data_ptr());
   std::vector<Table> result;
@@ -121,6 +158,7 @@ std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor&
     require(result[index].weights.dtype == result[0].weights.dtype, "the weights of table ", index,
             " differ in dtype from those of table 0");
   }
+  if (quantities.row_ids != nullptr) read_row_ids(*quantities.row_ids, reader, result);
   return result;
 }
 

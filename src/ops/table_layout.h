@@ -3,7 +3,7 @@
 
 #include "core/rules.h"
 #include "core/table.h"
-#include "ops/tensors.h"
+#include "ops/runtime.h"
 
 namespace tbe::ops {
 
@@ -11,12 +11,16 @@ namespace tbe::ops {
 struct Quantities {
   const RuleSpec* rule = nullptr;
   bool prev_iter = false;
+  const Tensor* row_ids = nullptr;  // (buffer, offset, row stride) per table; buffer -1 for none
 };
+
+// Where the kernels find a buffer: on their device, or in host memory that they can address.
+char* address_of(const Tensor& buffer, TorchRuntime& runtime);
 
 // `tables` has a row per table: rows, dim, trainable, then (buffer, offset, row stride) for the
 // weights, for each state of the optimizer and, under global weight decay, for prev_iter. Checks
 // that every row of these lies inside its buffer.
 std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor& tables,
-                               const Quantities& quantities, const Device& device);
+                               const Quantities& quantities, TorchRuntime& runtime);
 
 }  // namespace tbe::ops

@@ -23,6 +23,11 @@ tbe_test(tbe_core_test
   segments_test.cpp)
 target_link_libraries(tbe_core_test PRIVATE tbe_radix_sort)
 
+tbe_test(tbe_store_test id_index_test.cpp row_cache_test.cpp)
+if(TARGET tbe_rocksdb)
+  add_dependencies(tbe_store_test tbe_rocksdb)
+endif()
+
 # The portable code at AVX-512's width, which any processor can run.
 tbe_cpu_kernels(wide 16 -Wno-psabi)
 tbe_test(tbe_kernel_test kernel_test.cpp matrix.cpp problem.cpp)

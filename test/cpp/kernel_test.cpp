@@ -127,7 +127,7 @@ std::vector<Values> after_small_step(const Backend& backend, DType dtype, double
   std::vector<int64_t> ids(kRows + 1);
   std::iota(ids.begin(), ids.end(), 0);
 
-  Batch batch = {{{kRows, kDim, true, weights.array(), {}, {}}}, {}, {}, {gradient.data()}};
+  Batch batch = {{{kRows, kDim, true, weights.array(), {}, {}, {}}}, {}, {}, {gradient.data()}};
   batch.segments = fixed_segments(batch.tables, {0}, kRows, Pooling::kSum, kDim);
   batch.ids = {{ids.data(), kRows}, {ids.data(), kRows + 1}};
   const double learning_rate = spacing / 4;

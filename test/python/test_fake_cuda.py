@@ -91,7 +91,8 @@ def test_a_sparse_gradient_stays_on_the_device():
 def test_every_buffer_is_on_the_named_device():
     module = TableBatchedEmbeddingBags(TABLES, device="cuda:0", **ADAM_WITH_DECAY)
     assert module.embedding_specs == SPECS
-    assert {tensor.device for tensor in [*module.buffers(), *module.parameters()]} == {CUDA}
+    tensors = dict([*module.named_buffers(), *module.named_parameters()])
+    assert {t.device for name, t in tensors.items() if not name.endswith("_uvm")} == {CUDA}
 
 
 def test_setting_the_learning_rate_and_step_only_fills():
@@ -120,3 +121,26 @@ def test_host_tables_refuse_to_move_to_cuda():
 def test_indices_on_the_host_are_refused():
     with pytest.raises(ValueError, match="indices must be on cuda:0, not cpu"):
         TableBatchedEmbeddingBags(SPECS)(ids(9, "cpu"), ids(7))
+
+
+MIXED = [SPECS[0], (*TABLES[1], EmbeddingLocation.MANAGED, ComputeDevice.CUDA)]
+
+
+@pytest.mark.parametrize("moved", [False, True], ids=["made there", "moved there"])
+def test_managed_tables_stay_on_the_host_and_serve_cuda(moved):
+    specs = [(*spec[:3], ComputeDevice.CPU) for spec in MIXED] if moved else MIXED
+    torch.nn.Parameter(torch.empty(0))
+    module = TableBatchedEmbeddingBags(specs, **ADAM_WITH_DECAY)
+    module = module.to(CUDA) if moved else module
+    on_host = {name for name, buffer in module.named_buffers() if buffer.is_cpu}
+    assert on_host == {f"{name}_uvm" for name in ("weights", "momentum1", "momentum2", "prev_iter")}
+    output = module(ids(9), ids(7))
+    with Recorder() as recorder, torch.no_grad():
+        output.grad_fn.apply(output.detach())
+    assert output.device == CUDA
+    assert recorder.calls[-1][0] == "tbe::update"
+
+
+def test_managed_tables_on_cuda_refuse_a_sparse_gradient():
+    with pytest.raises(ValueError, match=r"table 1 is at .*MANAGED, which on CUDA .* NONE"):
+        TableBatchedEmbeddingBags(MIXED, optimizer=OptimType.NONE)

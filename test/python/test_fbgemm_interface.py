@@ -79,7 +79,7 @@ def test_arguments_have_the_same_names_order_and_defaults(method):
         ]
         for cls in (TableBatchedEmbeddingBags, Theirs)
     )
-    if method == "forward":
+    if method in ("forward", "prefetch"):
         theirs[1] = ("offsets", None)  # a KeyedJaggedTensor brings its own
     assert ours == theirs
 

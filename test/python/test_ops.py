@@ -52,6 +52,7 @@ def arguments_of(op, variable=False):
         "weight_decay_mode": 5,
         "weight_decay": 0.5,
         "width": 4,
+        "row_ids": torch.tensor([[-1, 0, 0], [2, 3, 1]]),
     }
     return {name: values[name] for name in takes(op) if name in values}
 
@@ -109,6 +110,10 @@ FAULTS = [
     ("seed", lambda t: t.int(), "seed must be int64"),
     ("weight_decay_mode", lambda _: 3, "weight_decay_mode 3"),
     ("weight_decay", lambda _: -1.0, "weight_decay is -1"),
+    ("row_ids", lambda t: t[:1], "row_ids has shape"),
+    ("row_ids", lambda t: t.int(), "row_ids must be int64"),
+    ("row_ids", lambda t: t.where(t != 2, 1), "row_ids must be int64"),
+    ("row_ids", lambda t: t.where(t != 3, 4), "row_ids of table 1 .* do not fit"),
     ("width", lambda _: 3, "width 3"),
 ]
 

@@ -130,10 +130,12 @@ def test_placement_never_changes_a_result(optimizer, precision):
         ["HOST"] * 4,
         ["MANAGED"] * 4,
         ["MANAGED", "DEVICE", "HOST", "DEVICE"],
+        ["MANAGED_CACHING"] * 4,
+        ["MANAGED", "MANAGED_CACHING", "DEVICE", "MANAGED_CACHING"],
     ):
-        if DEVICE.type == "cuda":
-            with pytest.raises(ValueError, match="not supported with ComputeDevice"):
-                make_module(placed(tables, locations))
+        if DEVICE.type == "cuda" and ("HOST" in locations or optimizer == OptimType.NONE):
+            with pytest.raises(ValueError, match="not supported with"):
+                make_module(placed(tables, locations), **options)
             continue
         actual = everything_computed(placed(tables, locations), batches, **options)
         assert_same_bits(actual, expected)

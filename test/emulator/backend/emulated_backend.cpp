@@ -58,6 +58,10 @@ class EmulatedBackend final : public Backend {
     cuda::backend().sparse_gradient(batch, max_gradient, poisoned, poisoning);
   }
 
+  void* address_of_host_memory(void* memory, Runtime& runtime) const override {
+    return cuda::backend().address_of_host_memory(memory, runtime);
+  }
+
   void sample_weight_gradient(const Batch& batch, float max_gradient, const ReadOptions& read,
                               const bool* wanted, float* gradient,
                               Runtime& runtime) const override {

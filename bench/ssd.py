@@ -1,0 +1,184 @@
+"""What stored tables cost: with every row cached, when reads dominate, and far beyond memory."""
+
+import argparse
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_tbe
+from tbe_bench import engines, report
+from tbe_bench.timing import median_seconds
+from tbe_bench.workloads import WORKLOADS, Batch
+from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
+
+CPU = torch.device("cpu")
+GB = 1e9
+MOST_ROWS = 2**63 - 1
+TABLES, DIM, BAGS, LENGTH = 4, 128, 2048, 8
+ROW_BYTES = 4 * DIM + 4
+IDS_PER_STEP = TABLES * BAGS * LENGTH
+OFFSETS = torch.arange(TABLES * BAGS + 1) * LENGTH
+
+Row = tuple[str, str]  # what was measured, and the figure
+
+
+def cached(arguments: argparse.Namespace) -> Iterator[Row]:
+    for workload in WORKLOADS.values():
+        in_memory = engines.TableBatched(torch_tbe, workload, "EXACT_ROWWISE_ADAGRAD", CPU)
+        stored = SSDTableBatchedEmbeddingBags(
+            workload.tables,
+            cache_bytes=2**40,
+            backend_type=BackendType.DRAM,
+            weights_precision=workload.dtype,
+            learning_rate=engines.LEARNING_RATE,
+            eps=engines.EPS,
+        )
+        _cache_every_row(stored)
+        gradient, misses = torch.randn(workload.output_shape()), stored.cache_stats().misses
+
+        def step(module: Any, batch: Batch, gradient: Tensor = gradient) -> None:
+            module(batch.indices, batch.offsets, None, None, batch.batch_sizes).backward(gradient)
+
+        calls = {"stored": partial(step, stored), "memory": partial(step, in_memory.module)}
+        times = median_seconds(calls, partial(workload.random_batch, CPU), CPU, rounds=10)
+        assert stored.cache_stats().misses == misses
+        ours, peer = times.values()
+        figure = f"{ours / peer:.2f} ({ours * 1e3:.2f} ms / {peer * 1e3:.2f} ms)"
+        yield f"step with every row cached / in memory, {workload.name}", figure
+        stored.close()
+
+
+@torch.no_grad()
+def _cache_every_row(module: SSDTableBatchedEmbeddingBags) -> None:
+    """In a random order, so that a slot says nothing of its id."""
+    tables = len(module.embedding_specs)
+    for table, spec in enumerate(module.embedding_specs):
+        for ids in torch.randperm(spec.rows).split(200_000):
+            module(ids, (torch.arange(tables + 1) > table) * len(ids))
+
+
+def _on_disk(directory: str, cache_bytes: int) -> SSDTableBatchedEmbeddingBags:
+    specs = [(MOST_ROWS, DIM)] * TABLES
+    return SSDTableBatchedEmbeddingBags(specs, None, None, directory, cache_bytes=cache_bytes)
+
+
+def _hashed(ranks: Tensor) -> Tensor:
+    return ranks * 0x2545F4914F6CDD1D & MOST_ROWS
+
+
+def _train(module: Any, batches: Iterator[Tensor], prefetch: bool, then: Any = None) -> float:
+    """The seconds that it takes. ``then`` stands for the rest of a model."""
+    start, gradient = time.perf_counter(), torch.randn(BAGS, TABLES * DIM)
+    ids = next(batches)
+    while ids is not None:
+        output, ids = module(ids, OFFSETS), next(batches, None)
+        if prefetch and ids is not None:
+            module.prefetch(ids, OFFSETS)
+        if then is not None:
+            then(output.detach())
+        output.backward(gradient)
+    return time.perf_counter() - start
+
+
+def _drop_from_page_cache(directory: str) -> None:
+    for path in Path(directory).rglob("*.sst"):
+        try:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        except FileNotFoundError:  # compacted meanwhile
+            continue
+
+
+def prefetch(arguments: argparse.Namespace) -> Iterator[Row]:
+    steps, rows = 6, 64 * BAGS * LENGTH
+    with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
+        module = _on_disk(directory, 64 << 20)
+        every_row = (_hashed(some.repeat(TABLES)) for some in torch.arange(rows).chunk(64))
+        _train(module, every_row, True)
+        module.flush()
+
+        def run(cold: bool, ahead: bool, then: Any) -> float:
+            def batches() -> Iterator[Tensor]:
+                for _ in range(steps):
+                    if cold:
+                        _drop_from_page_cache(directory)
+                    yield _hashed(torch.randint(rows, [IDS_PER_STEP]))
+
+            return _train(module, batches(), ahead, then) / steps
+
+        weights = torch.randn(TABLES * DIM, 4096)
+        for cold in (False, True):
+            reading = run(cold, False, None)
+            others = {
+                "nothing else to do": None,
+                "a dense model on the same cores": lambda x: (x @ weights).relu() @ weights.T,
+                "a wait as long as the reads, as for a GPU": lambda _, s=reading: time.sleep(s),
+            }
+            for name, then in others.items():
+                times = [[run(cold, ahead, then) for ahead in (False, True)] for _ in range(3)]
+                without, ahead = torch.tensor(times).median(0).values.tolist()
+                figure = f"{without / ahead:.2f} ({without * 1e3:.0f} ms / {ahead * 1e3:.0f} ms)"
+                source = "disk" if cold else "page cache"
+                yield f"step without prefetch / with, rows from the {source}, {name}", figure
+        module.close(flush=False)
+
+
+def large(arguments: argparse.Namespace) -> Iterator[Row]:
+    """Half of a batch is new rows; the others are earlier ones, by Zipf's law with exponent 1."""
+    new = BAGS * LENGTH // 2
+    steps = int(arguments.gigabytes * GB / ROW_BYTES / TABLES / new) + 1
+
+    def batches() -> Iterator[Tensor]:
+        for step in range(steps):
+            known = ((step + 1) * new) ** torch.rand(TABLES, new, dtype=torch.float64) - 1
+            fresh = torch.arange(step * new, (step + 1) * new).expand(TABLES, new)
+            yield _hashed(torch.stack([known.long(), fresh], 2).view(-1))
+
+    with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
+        module = _on_disk(directory, 256 << 20)
+        start = time.perf_counter()
+        _train(module, batches(), True)
+        module.flush()
+        seconds, stats = time.perf_counter() - start, module.cache_stats()
+        rows = sum(len(ids) for view in module.split_embedding_weights() for ids in view.ids())
+        module.close()
+        on_disk = sum(path.stat().st_size for path in Path(directory).rglob("*"))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    yield "rows trained", f"{rows:,}, {rows * ROW_BYTES / GB:.2f} GB; {on_disk / GB:.2f} GB on disk"
+    yield "peak resident memory, torch included", f"{peak / GB:.2f} GB"
+    yield "rows looked up and trained per second", f"{stats.lookups / seconds:,.0f}"
+    yield "hit rate", f"{stats.hit_rate:.1%}"
+    yield "rows read; rows written", f"{stats.rows_read:,}; {stats.rows_written:,}"
+
+
+CHECKS = {check.__name__: check for check in [cached, prefetch, large]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", choices=CHECKS, help="by default all, each in its own process")
+    parser.add_argument("--directory", default="build", help="on the disk to measure")
+    parser.add_argument("--gigabytes", type=float, default=8, help="of rows, for the large check")
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    if arguments.check is None:
+        print(report.describe_machine(CPU), end="\n\n", flush=True)
+        for name in CHECKS:
+            subprocess.run([sys.executable, *sys.argv, "--check", name], check=True)
+        return
+    rows = [list(row) for row in CHECKS[arguments.check](arguments)]
+    print(report.markdown(["", "result"], rows), end="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,250 @@
+"""The row cache: turns a batch's ids into slots, on which the same ops then run."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import _checks, _native
+from ._autograd import Lookup
+from ._cache_size import OVERFLOW_BYTES, CacheSize, Demand
+from ._enums import BoundsCheckMode, CacheAlgorithm
+from ._layout import Quantity, format_bytes
+from ._row_layout import RowLayout
+from ._slots import NOT_CACHED, Slots, slot_bytes
+from ._specs import TableSpec
+
+_Result = TypeVar("_Result")
+
+_IGNORE = BoundsCheckMode.IGNORE.value
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Counts since the cache was made. docs/large-tables.md explains each."""
+
+    lookups: int = 0
+    misses: int = 0
+    evictions: int = 0
+    rows_read: int = 0
+    bytes_read: int = 0
+    rows_written: int = 0
+    bytes_written: int = 0
+    cached_rows: int = 0
+    pinned_rows: int = 0
+    capacity: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return max(1 - self.misses / self.lookups, 0.0) if self.lookups else 0.0
+
+
+class CacheOptions(NamedTuple):
+    specs: Sequence[TableSpec]
+    cached_tables: Collection[int]
+    feature_table_map: Sequence[int]
+    quantities: Sequence[Quantity]
+    size: CacheSize
+    algorithm: CacheAlgorithm
+
+
+class RowCache:
+    """Use it within ``with``, which admits one thread at a time."""
+
+    def __init__(
+        self,
+        options: CacheOptions,
+        source: _native.RowSource,
+        initializers: list[_native.Initializer],
+        device: torch.device,
+    ) -> None:
+        specs, cached = options.specs, options.cached_tables
+        dims = sorted({specs[table].dim for table in cached}, reverse=True)
+        self._options = options
+        self._source = source
+        self._initializers = initializers
+        self._layouts = [RowLayout(dim, options.quantities) for dim in dims]
+        self._table_pools = [
+            dims.index(spec.dim) if table in cached else NOT_CACHED
+            for table, spec in enumerate(specs)
+        ]
+        features = Counter(self._table_pools[table] for table in options.feature_table_map)
+        self._demands = [
+            Demand(
+                sum(specs[table].rows for table in cached if specs[table].dim == layout.dim),
+                max(features[pool], 1),
+                slot_bytes(layout),
+            )
+            for pool, layout in enumerate(self._layouts)
+        ]
+        self._capacities = options.size.capacities(self._demands)
+        self._limits = options.size.limits(self._demands)
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._open(device)
+
+    def _open(self, device: torch.device) -> None:
+        options = self._options
+        # Slots made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            slots = Slots(self._layouts, self._limits, device)
+        self._cache = _native.RowCache(
+            [spec.rows for spec in options.specs],
+            self._table_pools,
+            list(options.feature_table_map),
+            [
+                _native.Pool(self._capacities[i], self._limits[i], layout.bytes, slots.memory(i))
+                for i, layout in enumerate(self._layouts)
+            ],
+            options.algorithm == CacheAlgorithm.LFU,
+            self._initializers,
+            self._source,
+        )
+        self._slots, self._device = slots, device
+        self._described: tuple[Any, ...] = (None,)
+
+    def __enter__(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError("a forked process cannot use its parent's cached or stored tables")
+        self._lock.acquire()
+        try:
+            self._prepare()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def _prepare(self) -> None:
+        """Makes sure that the source can be used."""
+
+    def layout(self, table: int) -> RowLayout:
+        return self._layouts[self._table_pools[table]]
+
+    def redirect(self, lookup: Lookup, pins: bool, writes: bool) -> Lookup:
+        """The same lookup through the cache, which then also checks its bounds."""
+        with self:
+            if self._described[0] is not lookup.tables:
+                places = self._slots.describe(lookup.tables, self._table_pools, len(lookup.buffers))
+                self._described = (lookup.tables, *places, bytes(lookup.tables[:, 2].tolist()))
+            _, tables, row_ids, trainable = self._described
+            return lookup._replace(
+                buffers=lookup.buffers + self._slots.buffers,
+                tables=tables,
+                bounds_check_mode=_IGNORE,
+                row_ids=row_ids,
+                stay=Stay(self, lookup, trainable, pins, writes),
+            )
+
+    def acquire(
+        self, indices: Tensor, offsets: Tensor, batch_sizes: list[int], bounds_check_mode: int
+    ) -> _native.Hold:
+        indices, offsets = self._on_host("indices", indices), self._on_host("offsets", offsets)
+        try:
+            return self._cache.acquire(
+                _integers(indices), _integers(offsets), batch_sizes, bounds_check_mode
+            )
+        except _native.CacheFull as error:
+            raise torch.OutOfMemoryError(self._explain_shortage(*error.args)) from None
+
+    def prefetch(self, indices: Tensor, offsets: Tensor, batch_sizes: list[int]) -> None:
+        indices, offsets = self._on_host("indices", indices), self._on_host("offsets", offsets)
+        with self:
+            self._cache.prefetch(_integers(indices), _integers(offsets), batch_sizes)
+
+    def _on_host(self, name: str, values: Tensor) -> Tensor:
+        if values.device != self._device:
+            raise ValueError(f"{name} must be on {self._device}, not {values.device}")
+        if values.dim() != 1 or values.layout != torch.strided:
+            raise ValueError(f"{name} must be 1-D and dense, not of shape {list(values.shape)}")
+        if values.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"{name} must be int32 or int64, not {values.dtype}")
+        if (count := values.numel()) > _native.MAX_IDS:
+            raise ValueError(f"{name} has {count} entries; allowed are at most {_native.MAX_IDS}")
+        return values.cpu().resolve_neg().contiguous()
+
+    def _explain_shortage(self, pool: int, slots: int) -> str:
+        size = self._options.size
+        enough = size.enough_for(self._demands, pool, slots)
+        return (
+            f"this batch and those that await a backward need {slots} rows of dim "
+            f"{self._layouts[pool].dim} at once, but with {size.argument}={size.value} and "
+            f"{format_bytes(OVERFLOW_BYTES)} of overflow the cache holds {self._limits[pool]}; "
+            f"they need {enough.argument}={enough.value} or more"
+        )
+
+    def empty(self) -> None:
+        """Sends all changed rows to the source, and forgets all rows."""
+        with self:
+            self._cache.write_back()
+            self._cache.discard_all()
+
+    def move_to(self, device: torch.device) -> None:
+        if device != self._device:
+            with self:
+                self.empty()
+                self._open(device)
+
+    def stats(self) -> CacheStats:
+        with self:
+            return CacheStats(**self._cache.stats(), capacity=sum(self._capacities))
+
+
+class Stay:
+    """The time that one batch's rows spend in the cache. Dropping it releases them."""
+
+    def __init__(
+        self, cache: RowCache, lookup: Lookup, trainable: bytes, pins: bool, writes: bool
+    ) -> None:
+        self._cache = cache
+        self._slots = cache._slots
+        self._lookup = lookup
+        self._trainable = trainable
+        self._pins = pins
+        self._writes = writes
+        self._held: tuple[_native.Hold, Tensor] | None = None
+
+    def forward(self, indices: Tensor, offsets: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+        with self._cache:
+            hold, slots = self._acquire(indices, offsets, self._lookup.bounds_check_mode)
+            output = run(slots)
+            self._cache._cache.use(hold, self._trainable if self._writes else b"")
+        if self._pins:
+            self._held = hold, slots
+        if hold.faults > 0:
+            counter = self._lookup.bounds_check_warning
+            if int(counter.add_(hold.faults)) == hold.faults:
+                _checks.warn(hold.warning)
+        return output
+
+    def backward(
+        self, indices: Tensor, offsets: Tensor, updates: bool, run: Callable[[Tensor], _Result]
+    ) -> _Result:
+        """Brings the rows back if they are not held, as in eval mode or a second backward."""
+        held, self._held = self._held, None
+        with self._cache:
+            if self._slots is not self._cache._slots:
+                raise RuntimeError("the module has moved to another device since this lookup")
+            native = self._cache._cache
+            if held is None or not native.is_current(held[0]) or updates > self._writes:
+                held = self._acquire(indices, offsets, _IGNORE)
+                native.use(held[0], self._trainable if updates else b"")
+            return run(held[1])
+
+    def _acquire(self, indices: Tensor, offsets: Tensor, mode: int) -> tuple[_native.Hold, Tensor]:
+        if indices.is_cuda:
+            self._slots.follow(torch.cuda.current_stream(indices.device))
+        hold = self._cache.acquire(indices, offsets, self._lookup.batch_sizes, mode)
+        if indices.numel() == 0:
+            return hold, indices
+        return hold, torch.frombuffer(hold, dtype=torch.int64).to(indices.device)
+
+
+def _integers(values: Tensor) -> tuple[int, int, bool]:
+    return values.data_ptr(), values.numel(), values.dtype == torch.int64

@@ -1,0 +1,105 @@
+"""The memory of a row cache: tables like any other to the ops, with a row for each slot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _library, _native
+from ._enums import ComputeDevice, EmbeddingLocation
+from ._layout import Quantity, allocate, buffer_names, describe_tables, description
+from ._row_layout import RowLayout
+from ._specs import TableSpec
+
+NOT_CACHED = -1
+
+# Stochastic rounding must go by a row's id, not by its slot.
+_IDS = Quantity("ids", torch.int64, per_row=True)
+_ALIGNED_ROWS = 32
+
+
+def slot_bytes(layout: RowLayout) -> int:
+    return sum(end - begin for begin, end in layout.spans.values()) + _IDS.dtype.itemsize
+
+
+class Slots:
+    def __init__(
+        self, layouts: Sequence[RowLayout], counts: Sequence[int], device: torch.device
+    ) -> None:
+        quantities = [*layouts[0].quantities, _IDS]
+        rounded = [-(-count // _ALIGNED_ROWS) * _ALIGNED_ROWS for count in counts]
+        pools = [
+            TableSpec(rows, layout.dim, EmbeddingLocation.DEVICE, ComputeDevice.CPU)
+            for rows, layout in zip(rounded, layouts, strict=True)
+        ]
+        names = buffer_names(quantities, pools)
+        buffers = {
+            name: allocate(f"the cache of {q.name}", [q.split(pools).dev_size], q.dtype, device)
+            for name, q in zip(names, quantities, strict=True)
+        }
+        self.buffers = list(buffers.values())
+        self._streams: list[Any] = [None]  # one entry, shared with the movers
+        self._rounds = any(quantity.dtype.itemsize == 2 for quantity in quantities)
+        self._pools = describe_tables(pools, quantities, names, ()).tolist()
+        self._layouts = layouts
+        self._arrays = list(
+            zip(*(q.views(pools, buffers.__getitem__) for q in quantities), strict=True)
+        )
+
+    def memory(self, pool: int) -> _native.SlotMemory:
+        *arrays, ids = self._arrays[pool]
+        # The emulator stands for a GPU, so it moves rows as one does.
+        if ids.is_cpu and _library.build_info()["backend"] == "cpu":
+            return _native.SlotMemory.on_host(self._layouts[pool].columns(arrays), ids.data_ptr())
+        return _native.SlotMemory.moved_by(_Mover(self._streams, self._layouts[pool], arrays, ids))
+
+    def follow(self, stream: torch.cuda.Stream) -> None:
+        """Rows move on the stream of the lookups, so that they are in order with its kernels."""
+        if self._streams[0] not in (None, stream):
+            stream.wait_stream(self._streams[0])
+        self._streams[0] = stream
+
+    def describe(
+        self, tables: Tensor, table_pools: Sequence[int], first_buffer: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """The ops' ``tables`` and ``row_ids``, with each cached table replaced by its pool."""
+        rows, ids = tables.tolist(), [[NOT_CACHED, 0, 0] for _ in table_pools]
+        for table, pool in enumerate(table_pools):
+            if pool != NOT_CACHED:
+                slots, dim, _, *places = self._pools[pool]
+                places[::3] = [first_buffer + buffer for buffer in places[::3]]
+                rows[table] = [slots, dim, rows[table][2], *places[:-3]]
+                ids[table] = places[-3:]
+        return description(rows), description(ids) if self._rounds else None
+
+
+class _Mover:
+    """Copies packed rows between the host and one pool's slots on a device."""
+
+    def __init__(
+        self, streams: list[Any], layout: RowLayout, arrays: Sequence[Tensor], ids: Tensor
+    ) -> None:
+        self._streams = streams
+        self._layout = layout
+        self._arrays = list(zip(layout.quantities, arrays, strict=True))
+        self._ids = ids
+
+    def save(self, slots: memoryview, rows: memoryview) -> None:
+        with torch.cuda.stream(self._streams[0]):
+            places = self._send(slots, torch.int32)
+            packed = places.new_zeros((len(places), self._layout.bytes), dtype=torch.uint8)
+            for quantity, array in self._arrays:
+                self._layout.pack(packed, quantity, array.index_select(0, places))
+            torch.frombuffer(rows, dtype=torch.uint8).copy_(packed.view(-1))
+
+    def load(self, slots: memoryview, rows: memoryview, ids: memoryview) -> None:
+        with torch.cuda.stream(self._streams[0]):
+            places = self._send(slots, torch.int32).long()
+            packed = self._send(rows, torch.uint8).view(len(places), self._layout.bytes)
+            for quantity, array in self._arrays:
+                array.index_copy_(0, places, self._layout.unpack(packed, quantity))
+            self._ids.index_copy_(0, places, self._send(ids, torch.int64))
+
+    def _send(self, values: memoryview, dtype: torch.dtype) -> Tensor:
+        return torch.frombuffer(values, dtype=dtype).to(self._ids.device)

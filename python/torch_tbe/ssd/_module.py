@@ -1,0 +1,235 @@
+"""The module whose tables live in a store."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import _checks, _specs
+from .._cache import CacheOptions, CacheStats
+from .._enums import CacheAlgorithm, OptimType, as_member
+from .._jagged import BatchSizes
+from .._layout import Quantity, description
+from .._options import read_options
+from .._tables import Tables
+from ..optim import KeyValueEmbeddingFusedOptimizer
+from . import _arguments, _record
+from ._arguments import BackendType, Path
+from ._rows import StoredRows, open_snapshot, open_store
+from ._views import RowsView
+
+_Self = TypeVar("_Self", bound="SSDTableBatchedEmbeddingBags")
+
+
+class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
+    """Embedding tables of up to 2⁶³ - 1 rows, which come into being as they are trained.
+
+    ``options`` are those of ``TableBatchedEmbeddingBags`` for names, precision, pooling, bounds,
+    the optimizer and weight decay. docs/large-tables.md describes the rest.
+    """
+
+    def __init__(
+        self,
+        embedding_specs: Sequence[Sequence[int]],
+        feature_table_map: Sequence[int] | None = None,
+        cache_sets: int | None = None,
+        ssd_storage_directory: Path | None = None,
+        *,
+        cache_bytes: int | None = None,
+        cache_algorithm: CacheAlgorithm = CacheAlgorithm.LRU,
+        backend_type: BackendType = BackendType.SSD,
+        ssd_uniform_init_lower: float = -0.01,
+        ssd_uniform_init_upper: float = 0.01,
+        ssd_init_seed: int = 0,
+        optimizer: OptimType = OptimType.EXACT_ROWWISE_ADAGRAD,
+        device: torch.device | str | int | None = None,
+        **options: Any,
+    ) -> None:
+        specs, device = _specs.read_specs(embedding_specs, device, _specs.MAX_STORED_ROWS)
+        for table, spec in enumerate(embedding_specs):
+            if len(spec) != 2:
+                raise ValueError(f"embedding_specs[{table}] is {spec!r}; allowed is (rows, dim)")
+        _refuse_meta(device)
+        if as_member(OptimType, optimizer, "optimizer") == OptimType.NONE:
+            raise ValueError("optimizer NONE is not supported: a stored table is no parameter")
+        options = _arguments.without_fbgemm_arguments(options)
+        shared = read_options(specs, feature_table_map, optimizer=optimizer, **options)
+        names = shared.table_names
+        if names is not None and len({n for n in names if isinstance(n, str)}) < len(names):
+            raise ValueError(f"table_names is {names}; stored tables need distinct strings")
+        super().__init__(specs, shared, device)
+        self._has_cache = True
+        self._buffer_names = []
+        self._describe()
+
+        directory = _arguments.read_directory(backend_type, ssd_storage_directory)
+        initializer = _arguments.read_initializer(
+            ssd_init_seed, ssd_uniform_init_lower, ssd_uniform_init_upper, shared.weights_dtype
+        )
+        cache = CacheOptions(
+            specs,
+            range(len(specs)),
+            self.feature_table_map,
+            self._quantities,
+            _arguments.read_cache_size(cache_bytes, cache_sets),
+            as_member(CacheAlgorithm, cache_algorithm, "cache_algorithm"),
+        )
+        self._layout = _record.describe_layout(
+            specs, names, self.optimizer.value, self._quantities, initializer
+        )
+        self._open(directory, cache, initializer)
+        if "learning_rate" in options and shared.learning_rate != self._learning_rate:
+            _checks.warn(
+                f"learning_rate={shared.learning_rate} has no effect: the store goes on with "
+                f"{self._learning_rate}, which set_learning_rate() changes"
+            )
+
+    def _open(
+        self, directory: str | None, cache: CacheOptions, initializer: _arguments.Initializer
+    ) -> None:
+        with contextlib.ExitStack() as unless_opened:
+            store = unless_opened.enter_context(contextlib.closing(open_store(directory)))
+            record = store.metadata()
+            progress = record and _record.decode(record, self._layout, str(directory))
+            initializers = initializer.for_tables(cache, self.table_names)
+            self._rows = StoredRows(cache, store, directory, initializers, self.current_device)
+            if progress:
+                self._resume(progress)
+            else:
+                self.flush()
+            unless_opened.pop_all()
+
+    def _progress(self) -> _record.Progress:
+        step = self.get_optimizer_step()
+        return _record.Progress(step, self._learning_rate, int(self.seed), self._rows.edits)
+
+    def _resume(self, progress: _record.Progress) -> None:
+        self.set_optimizer_step(progress.step)
+        self._store_learning_rate(progress.learning_rate)
+        self.seed.fill_(progress.seed)
+        self._rows.edits = progress.edits
+
+    def _row_cache(self) -> StoredRows:
+        return self._rows
+
+    def _describe(self) -> None:
+        specs = enumerate(self.embedding_specs)
+        self._tables = description([[s.rows, s.dim, t in self._trainable] for t, s in specs])
+
+    def _views(self, quantity: Quantity) -> list[RowsView]:
+        return [
+            RowsView(self._rows, table, self._label(table), spec, quantity)
+            for table, spec in enumerate(self.embedding_specs)
+        ]
+
+    def _decaying_rows(self, tables: Collection[int]) -> Iterator[tuple[Tensor, Tensor]]:
+        quantities = self._weights, self._config.states[-1]
+        for table in sorted(tables):
+            layout = self._rows.layout(table)
+            for ids in self._rows.ids(table):
+                packed = self._rows.read(table, ids)
+                weights, prev_iter = (layout.unpack(packed, each) for each in quantities)
+                yield weights, prev_iter
+                for quantity, values in zip(quantities, (weights, prev_iter), strict=True):
+                    layout.pack(packed, quantity, values)
+                self._rows.write(table, ids, packed)
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+        forward_stream: torch.cuda.Stream | None = None,
+        batch_size_per_feature_per_rank: BatchSizes | None = None,
+    ) -> None:
+        """Starts to read a later batch's rows in the background. It never changes a result."""
+        self._prefetch(indices, offsets, batch_size_per_feature_per_rank)
+
+    @cached_property
+    def fused_optimizer(self) -> KeyValueEmbeddingFusedOptimizer:
+        """The optimizer that backward applies, as a ``torch.optim.Optimizer``."""
+        return KeyValueEmbeddingFusedOptimizer(self)
+
+    def cache_stats(self) -> CacheStats:
+        return self._rows.stats()
+
+    def flush(self, force: bool = False) -> None:
+        """Commits all rows, the step and the learning rate at once. ``force`` is always implied."""
+        with self._rows:
+            self._rows.commit(_record.encode(self._layout, self._progress()))
+
+    def snapshot(self, directory: Path) -> None:
+        """Flushes, and saves that state in a new directory, which is a store of its own."""
+        path = _arguments.read_path(directory, "directory")
+        with self._rows:
+            self._rows.save_to(path, _record.encode(self._layout, self._progress()))
+
+    def load_snapshot(self, directory: Path) -> None:
+        """Goes back to a snapshot, which stays as it is, and flushes."""
+        path = _arguments.read_path(directory, "directory")
+        with self._rows, open_snapshot(path) as snapshot:
+            progress = _record.decode(str(snapshot.metadata()), self._layout, path)
+            self._rows.replace_with(snapshot)
+            self._resume(progress)
+            self._stop_decay(self.frozen_tables)
+            self.flush()
+
+    def close(self, flush: bool = True) -> None:
+        """Frees the cache and the directory. Without ``flush``, the last flush is what remains."""
+        try:
+            if flush and not self._rows.is_closed:
+                self.flush()
+        finally:
+            self._rows.close()
+
+    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
+        target = fn(self.iter.new_empty(0)).device
+        _refuse_meta(target)
+        _specs.move_specs(self.embedding_specs, target)
+        self._rows.move_to(target)
+        return super()._apply(fn, recurse)
+
+    # Attributes, as torch.distributed.checkpoint expects of every key of a state dict.
+    @property
+    def _format_version(self) -> Tensor:
+        return torch.tensor([_record.FORMAT_VERSION], device="cpu")
+
+    @property
+    def _edits(self) -> Tensor:
+        return torch.tensor([self._rows.edits], device="cpu")
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Copies: loading compares them with the module's, and a checkpoint fills them in place.
+        for name in ("_format_version", "_edits", "iter", "seed", "learning_rate_tensor"):
+            destination[prefix + name] = getattr(self, name).clone()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A state dict has no rows, so it loads only if the store is where the dict was made."""
+        *_, errors = rest
+        entries = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        own = {name: getattr(self, name) for name in ("iter", "seed", "_edits")}
+        try:
+            if entries:
+                self._store_learning_rate(_record.require_same_rows(entries, own))
+        except ValueError as error:
+            errors.append(f"{prefix.removesuffix('.') or type(self).__name__}: {error}")
+            return
+        header = (prefix + "_format_version", prefix + "_edits")
+        others = {key: value for key, value in state_dict.items() if key not in header}
+        super()._load_from_state_dict(others, prefix, *rest)
+
+    def _describe_memory(self) -> str:
+        size = self._rows._options.size
+        place = self._rows.directory or "host memory"
+        return f"stored in {place}, cached on {self.current_device}, {size.argument}={size.value}"
+
+
+def _refuse_meta(device: torch.device) -> None:
+    if device.type == "meta":
+        raise ValueError("stored tables cannot be on meta; allowed are cpu and cuda")

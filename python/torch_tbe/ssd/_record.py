@@ -1,0 +1,78 @@
+"""What a flush records beside the rows. docs/formats.md describes it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import _checks
+from .._enums import SPARSE_TYPES
+from .._layout import Quantity
+from .._specs import TableSpec
+from .._state_dict import Entries
+from ._arguments import Initializer
+
+FORMAT_VERSION = 1
+
+
+class Progress(NamedTuple):
+    step: int
+    learning_rate: float
+    seed: int
+    edits: int  # changes to rows outside a step
+
+
+def describe_layout(
+    specs: Sequence[TableSpec],
+    table_names: list[str] | None,
+    optimizer: str,
+    quantities: Sequence[Quantity],
+    initializer: Initializer,
+) -> dict[str, Any]:
+    """All that gives stored bytes their meaning, and other rows their value."""
+    weights, *states = quantities
+    return {
+        "embedding_specs": [[spec.rows, spec.dim] for spec in specs],
+        "table_names": table_names,
+        "optimizer": optimizer,
+        "weights_precision": SPARSE_TYPES[weights.dtype].value,
+        "states": [[s.name, str(s.dtype).removeprefix("torch."), s.initial_value] for s in states],
+        "ssd_init_seed": initializer.seed,
+        "ssd_uniform_init_lower": initializer.lower,
+        "ssd_uniform_init_upper": initializer.upper,
+    }
+
+
+def encode(layout: dict[str, Any], progress: Progress) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, "layout": layout, **progress._asdict()})
+
+
+def decode(text: str, layout: dict[str, Any], directory: str) -> Progress:
+    """Raises ValueError unless the record is of this layout."""
+    record = json.loads(text)
+    if record["format_version"] != FORMAT_VERSION:
+        raise ValueError(
+            f"the store in {directory} has format version {record['format_version']}; "
+            f"this release reads {FORMAT_VERSION}"
+        )
+    for name, own in layout.items():
+        if (stored := record["layout"][name]) != own:
+            raise ValueError(f"the store in {directory} has {name} {stored}, but the module {own}")
+    return Progress(*(record[name] for name in Progress._fields))
+
+
+def require_same_rows(entries: Mapping[str, Any], own: Mapping[str, Tensor]) -> float:
+    """Raises ValueError unless a state dict has the ``own`` values. Returns its learning rate."""
+    saved = Entries(entries)
+    if (version := saved.scalar("_format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"the state dict has format version {version}; this release reads {FORMAT_VERSION}"
+        )
+    for name, value in own.items():
+        if saved.scalar(name) != value.item():
+            raise ValueError(
+                f"the state dict has {name} {saved.scalar(name)}, but the store {value.item()}. "
+                "It holds no rows: first call load_snapshot() with the snapshot made beside it"
+            )
+    return _checks.non_negative(saved.scalar("learning_rate_tensor"), "learning_rate_tensor")

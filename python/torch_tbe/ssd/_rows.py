@@ -1,0 +1,138 @@
+"""A store behind the row cache, and access to its rows outside a lookup."""
+
+import atexit
+import contextlib
+import gc
+import os
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._cache import CacheOptions, RowCache
+
+_BYTES_AT_ONCE = 16 << 20
+
+_OPEN: "weakref.WeakSet[StoredRows]" = weakref.WeakSet()
+
+
+def open_store(directory: str | None) -> _native.Store:
+    if directory is None:
+        return _native.Store.in_memory()
+    if any(rows.directory == directory for rows in _OPEN):
+        gc.collect()  # its last user may be unreachable already
+    return _native.Store.on_disk(os.fsencode(directory), False)
+
+
+@contextlib.contextmanager
+def open_snapshot(directory: str) -> Iterator[_native.Store]:
+    with contextlib.closing(_native.Store.on_disk(os.fsencode(directory), True)) as snapshot:
+        yield snapshot
+
+
+class StoredRows(RowCache):
+    """Ids are int64, contiguous, on the host and inside their table; rows are packed, as uint8."""
+
+    def __init__(
+        self,
+        options: CacheOptions,
+        store: _native.Store,
+        directory: str | None,
+        initializers: list[_native.Initializer],
+        device: torch.device,
+    ) -> None:
+        super().__init__(options, store, initializers, device)
+        self.directory = directory
+        self.is_closed = False
+        self.edits = 0
+        self._store = store
+        self._row_bytes = [self.layout(table).bytes for table in range(len(options.specs))]
+        _OPEN.add(self)
+
+    def _prepare(self) -> None:
+        if self.is_closed:
+            raise ValueError("the tables are closed")
+
+    def __reduce__(self) -> str:
+        raise TypeError("stored tables cannot be pickled or copied; use snapshot()")
+
+    def rows_at_once(self, table: int) -> int:
+        return max(_BYTES_AT_ONCE // self._row_bytes[table], 1)
+
+    def read(self, table: int, ids: Tensor) -> Tensor:
+        packed = ids.new_empty((len(ids), self._row_bytes[table]), dtype=torch.uint8)
+        with self:
+            self._cache.read(table, *self._span(table, ids), packed.data_ptr())
+        return packed
+
+    def write(self, table: int, ids: Tensor, packed: Tensor) -> None:
+        if (packed.dtype, *packed.shape) != (torch.uint8, len(ids), self._row_bytes[table]):
+            raise ValueError(f"rows of table {table} have {self._row_bytes[table]} bytes")
+        packed = packed.cpu().contiguous()
+        with self:
+            self._cache.write(table, *self._span(table, ids), packed.data_ptr())
+            self.edits += 1
+
+    def erase(self, table: int, ids: Tensor) -> None:
+        with self:
+            self._cache.erase(table, *self._span(table, ids), self._store)
+            self.edits += 1
+
+    def _span(self, table: int, ids: Tensor) -> tuple[int, int]:
+        is_plain = ids.dtype == torch.int64 and ids.is_cpu and ids.dim() == 1
+        if not (is_plain and ids.is_contiguous()) or bool((ids < 0).any()):
+            raise ValueError(f"ids of table {table} must be contiguous int64 from 0, on the host")
+        return ids.data_ptr(), len(ids)
+
+    def ids(self, table: int) -> Iterator[Tensor]:
+        """The ids of the rows that exist, some at a time."""
+        with self:
+            self._cache.write_back()
+        cursor = 0
+        while True:
+            ids = torch.empty(self.rows_at_once(table), dtype=torch.int64, device="cpu")
+            with self:
+                self._cache.wait()
+                count, cursor = self._store.list_ids(table, cursor, ids.data_ptr(), len(ids))
+            if count == 0:
+                return
+            yield ids if count == len(ids) else ids[:count].clone()
+
+    def commit(self, record: str) -> None:
+        with self:
+            self._cache.write_back()
+            self._store.commit(record)
+
+    def save_to(self, directory: str, record: str) -> None:
+        if directory == self.directory:
+            raise ValueError(f"{directory} is the module's own directory; flush() saves there")
+        with self, contextlib.closing(open_store(directory)) as target:
+            if target.metadata() is not None:
+                raise FileExistsError(f"there is a store or snapshot in {directory} already")
+            self.commit(record)
+            target.replace_with(self._store, self._row_bytes)
+            target.commit(record)
+
+    def replace_with(self, snapshot: _native.Store) -> None:
+        with self:
+            self._cache.wait()
+            self._store.replace_with(snapshot, self._row_bytes)
+            self._cache.discard_all()
+
+    def close(self) -> None:
+        """Commits nothing."""
+        if self.is_closed or os.getpid() != self._process:
+            return
+        with self:
+            self.is_closed = True
+            del self._cache, self._slots  # waits for the reads and writes in the background
+            self._store.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    """RocksDB's threads must end before its library does."""
+    for rows in list(_OPEN):
+        rows.close()

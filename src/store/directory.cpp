@@ -1,0 +1,168 @@
+#include "store/directory.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <charconv>
+#include <fstream>
+#include <system_error>
+
+#include "core/errors.h"
+
+namespace tbe::store {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kFormatVersion = 1;
+constexpr const char* kFormatFile = "tbe-format";
+constexpr const char* kLockFile = "tbe-lock";
+constexpr const char* kWork = "tbe-work";
+constexpr const char* kStagedWork = "tbe-work-staged";
+constexpr std::string_view kFlushPrefix = "tbe-flush-";
+
+[[noreturn]] void fail(const char* action, const fs::path& path) {
+  throw fs::filesystem_error(action, path, std::error_code(errno, std::generic_category()));
+}
+
+void sync(const fs::path& path) {
+  const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) fail("cannot open", path);
+  const int error = ::fsync(file) == 0 ? 0 : errno;
+  ::close(file);
+  if ((errno = error) != 0) fail("cannot sync", path);
+}
+
+bool starts_with(const std::string& text, std::string_view prefix) {
+  return text.compare(0, prefix.size(), prefix) == 0;
+}
+
+// 0 unless the name is that of a complete flush.
+uint64_t flush_number(const std::string& name) {
+  if (!starts_with(name, kFlushPrefix)) return 0;
+  uint64_t number = 0;
+  const char* end = name.data() + name.size();
+  return std::from_chars(name.data() + kFlushPrefix.size(), end, number).ptr == end ? number : 0;
+}
+
+void require_format(const fs::path& file) {
+  int version = 0;
+  if (!(std::ifstream(file) >> version)) throw StoreError(file.string() + " is damaged");
+  require(version == kFormatVersion, "the store in ", file.parent_path().string(),
+          " has format version ", version, "; this release reads ", kFormatVersion);
+}
+
+void write_format(const fs::path& file) {
+  const fs::path draft = file.string() + ".tmp";
+  if (!(std::ofstream(draft) << kFormatVersion << '\n' << std::flush)) fail("cannot write", draft);
+  sync(draft);
+  fs::rename(draft, file);
+  sync(file.parent_path());
+}
+
+}  // namespace
+
+Directory::Directory(const std::string& path, Access access) : path_(fs::absolute(path)) {
+  if (access == Access::kReadOnly) {
+    if (fs::is_directory(path_)) find_last_flush();
+    if (last_flush_ == 0) throw StoreError("there is no store or snapshot in " + path_.string());
+    return;
+  }
+  fs::create_directories(path_);
+  lock();
+  try {
+    find_last_flush();
+    remove_all_but_last_flush();
+    fs::remove_all(work());
+  } catch (...) {
+    unlock();
+    throw;
+  }
+}
+
+Directory::~Directory() {
+  if (lock_ < 0) return;
+  std::error_code left_for_the_next_opening;
+  fs::remove_all(work(), left_for_the_next_opening);
+  unlock();
+}
+
+fs::path Directory::work() const { return path_ / kWork; }
+
+fs::path Directory::flush(uint64_t number) const {
+  return path_ / concatenate(kFlushPrefix, number);
+}
+
+void Directory::lock() {
+  lock_ = ::open((path_ / kLockFile).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  if (lock_ < 0) fail("cannot open", path_ / kLockFile);
+  if (::flock(lock_, LOCK_EX | LOCK_NB) == 0) return;
+  const int error = errno;
+  ::close(lock_);
+  if ((errno = error) != EWOULDBLOCK) fail("cannot lock", path_ / kLockFile);
+  throw StoreError("the store in " + path_.string() +
+                   " is already open, in this process or another; close() it there first");
+}
+
+// Closing alone would leave the lock with forked children.
+void Directory::unlock() {
+  ::flock(lock_, LOCK_UN);
+  ::close(lock_);
+  lock_ = -1;
+}
+
+// The format file is written after the first flush, so it also tells that there must be one.
+void Directory::find_last_flush() {
+  const bool has_format = fs::exists(path_ / kFormatFile);
+  if (has_format) require_format(path_ / kFormatFile);
+  for (const auto& entry : fs::directory_iterator(path_)) {
+    last_flush_ = greater(last_flush_, flush_number(entry.path().filename()));
+  }
+  if (has_format && last_flush_ == 0) {
+    throw StoreError("the store in " + path_.string() + " is damaged: its last flush is missing");
+  }
+}
+
+void Directory::remove_all_but_last_flush() const {
+  std::vector<fs::path> stale = {path_ / kStagedWork};
+  for (const auto& entry : fs::directory_iterator(path_)) {
+    if (starts_with(entry.path().filename(), kFlushPrefix) && entry.path() != flush(last_flush_)) {
+      stale.push_back(entry.path());
+    }
+  }
+  for (const fs::path& path : stale) fs::remove_all(path);
+}
+
+void Directory::adopt_next_flush() {
+  ++last_flush_;
+  sync(path_);
+  if (!fs::exists(path_ / kFormatFile)) write_format(path_ / kFormatFile);
+  remove_all_but_last_flush();
+}
+
+// RocksDB never changes a table file, so those can be shared.
+void Directory::stage_work(const fs::path& flush) const {
+  const fs::path staged = path_ / kStagedWork;
+  fs::remove_all(staged);
+  fs::create_directory(staged);
+  for (const auto& entry : fs::directory_iterator(flush)) {
+    const fs::path target = staged / entry.path().filename();
+    if (entry.path().extension() == ".sst") {
+      std::error_code not_linked;
+      fs::create_hard_link(entry.path(), target, not_linked);
+      if (!not_linked) continue;
+    }
+    fs::copy_file(entry.path(), target);
+    fs::permissions(target, fs::perms::owner_write, fs::perm_options::add);
+    sync(target);
+  }
+}
+
+void Directory::adopt_staged_work() const {
+  fs::remove_all(work());
+  fs::rename(path_ / kStagedWork, work());
+}
+
+}  // namespace tbe::store

@@ -1,0 +1,120 @@
+// A hash map from ids to int32 values, in which a lookup reads one cache line that can be asked
+// for in advance. General maps read two, the second depending on the first.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cpu/pages.h"
+
+namespace tbe::store {
+
+class IdIndex {
+ public:
+  static constexpr int32_t kNone = -1;
+
+  IdIndex() { allocate(kFirstBits); }
+
+  static uint64_t hash(int64_t id) {
+    const auto bits = static_cast<uint64_t>(id);
+    return (bits ^ (bits >> 32)) * 0x9e3779b97f4a7c15ULL;
+  }
+
+  void prefetch(int64_t id) const { __builtin_prefetch(buckets_ + home(id)); }
+
+  // Ids must not be negative, here and below.
+  [[nodiscard]] int32_t find(int64_t id) const {
+    for (size_t at = home(id), left = mask_;; at = (at + 1) & mask_, --left) {
+      const Bucket& bucket = buckets_[at];
+      int32_t successor = 0;  // without a branch: which entry matches cannot be predicted
+      TBE_UNROLL
+      for (int entry = 0; entry < kEntries; ++entry) {
+        successor |= bucket.successors[entry] & -static_cast<int32_t>(bucket.ids[entry] == id);
+      }
+      if (successor != 0 || bucket.passed == 0 || left == 0) return successor - 1;
+    }
+  }
+
+  // The id must be new, and the value neither kNone nor the greatest int32.
+  void insert(int64_t id, int32_t value) {
+    if (size_ >= kMeanEntries * (mask_ + 1)) grow();
+    place(id, value + 1);
+    ++size_;
+  }
+
+  // The next two take an id that is there.
+  void assign(int64_t id, int32_t value) {
+    for (size_t at = home(id);; at = (at + 1) & mask_) {
+      if (const int entry = buckets_[at].entry_of(id); entry < kEntries) {
+        buckets_[at].successors[entry] = value + 1;
+        return;
+      }
+    }
+  }
+
+  void erase(int64_t id) {
+    --size_;
+    for (size_t at = home(id);; --buckets_[at].passed, at = (at + 1) & mask_) {
+      if (const int entry = buckets_[at].entry_of(id); entry < kEntries) {
+        buckets_[at].ids[entry] = kEmpty;
+        return;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kEntries = 5;
+  static constexpr size_t kMeanEntries = 3;
+  static constexpr int kFirstBits = 1;
+  static constexpr int64_t kEmpty = -1;
+
+  struct alignas(64) Bucket {
+    int64_t ids[kEntries] = {kEmpty, kEmpty, kEmpty, kEmpty, kEmpty};
+    int32_t successors[kEntries] = {};  // each value plus one
+    uint32_t passed = 0;                // ids that found this bucket full and lie in a later one
+
+    [[nodiscard]] int entry_of(int64_t id) const {
+      return static_cast<int>(std::find(ids, ids + kEntries, id) - ids);
+    }
+  };
+
+  [[nodiscard]] size_t home(int64_t id) const { return hash(id) >> shift_; }
+
+  void allocate(int bits) {
+    buckets_ = memory_.get<Bucket>(size_t{1} << bits);
+    mask_ = (size_t{1} << bits) - 1;
+    shift_ = 64 - bits;
+    std::uninitialized_fill_n(buckets_, mask_ + 1, Bucket{});
+  }
+
+  void place(int64_t id, int32_t successor) {
+    for (size_t at = home(id);; ++buckets_[at].passed, at = (at + 1) & mask_) {
+      if (const int entry = buckets_[at].entry_of(kEmpty); entry < kEntries) {
+        buckets_[at].ids[entry] = id;
+        buckets_[at].successors[entry] = successor;
+        return;
+      }
+    }
+  }
+
+  void grow() {
+    IdIndex larger;
+    larger.allocate(64 - shift_ + 1);
+    larger.size_ = size_;
+    for (const Bucket* bucket = buckets_; bucket <= buckets_ + mask_; ++bucket) {
+      for (int entry = 0; entry < kEntries; ++entry) {
+        if (bucket->ids[entry] != kEmpty)
+          larger.place(bucket->ids[entry], bucket->successors[entry]);
+      }
+    }
+    *this = std::move(larger);
+  }
+
+  cpu::Scratch memory_;
+  Bucket* buckets_ = nullptr;
+  size_t mask_ = 0;
+  int shift_ = 0;
+  size_t size_ = 0;
+};
+
+}  // namespace tbe::store

@@ -1,0 +1,135 @@
+// Keeps some rows of some tables in slots, where the kernels can reach them.
+#pragma once
+
+#include <deque>
+
+#include "store/backing.h"
+#include "store/hold.h"
+#include "store/slot_pool.h"
+
+namespace tbe::store {
+
+// More rows are pinned than a pool has slots. Nothing has changed.
+class TBE_EXPORT CacheFull : public std::runtime_error {
+ public:
+  CacheFull(int32_t pool, int64_t slots_needed)
+      : std::runtime_error("the cache is full"), pool(pool), slots_needed(slots_needed) {}
+
+  int32_t pool;
+  int64_t slots_needed;
+};
+
+struct CacheSpec {
+  std::vector<int64_t> table_rows;
+  std::vector<int32_t> table_pools;  // kNotCached for a table that the kernels read in place
+  std::vector<int32_t> feature_tables;
+  std::vector<PoolSpec> pools;
+  bool evicts_by_frequency = false;
+  std::vector<Initializer> initializers;  // per table, or none if all rows exist
+};
+
+// A batch in host memory, as the ops take it. Its values are not trusted.
+struct Request {
+  IntArray indices;
+  IntArray offsets;
+  std::vector<int64_t> batch_sizes;
+  BoundsMode bounds = BoundsMode::kIgnore;
+};
+
+struct CacheStats {
+  int64_t lookups = 0;
+  int64_t misses = 0;  // rows brought in
+  int64_t evictions = 0;
+  int64_t rows_read = 0;
+  int64_t bytes_read = 0;
+  int64_t rows_written = 0;
+  int64_t bytes_written = 0;
+  int64_t cached_rows = 0;
+  int64_t pinned_rows = 0;
+};
+
+// One caller at a time. After a failure of the source, every call throws its error.
+class TBE_EXPORT RowCache {
+ public:
+  // `runtime` lends its threads, and outlives the cache.
+  RowCache(CacheSpec spec, std::shared_ptr<RowSource> source, Runtime& runtime);
+
+  // Brings in the batch's rows, and waits for them.
+  std::shared_ptr<Hold> acquire(const Request& request);
+
+  // Starts to bring in the rows, and pins them until this batch or one prefetched later is
+  // acquired. Only a hint: it gives way when slots are short.
+  void prefetch(const Request& request);
+
+  // Counts a use of the rows, and marks those of the `written` tables as changed. `written` has a
+  // flag per table, or none.
+  void use(const Hold& hold, const std::vector<uint8_t>& written);
+
+  // If not, the rows must be acquired and marked again before they are changed.
+  [[nodiscard]] bool is_current(const Hold& hold) const { return hold.generation == generation_; }
+
+  // The rest leave nothing running, so the caller may then use the source itself.
+
+  // Rows of one cached table, without bringing them in.
+  std::shared_ptr<Rows> read(int32_t table, const std::vector<int64_t>& ids);
+  void write(int32_t table, const std::vector<int64_t>& ids, const char* packed);
+  void erase(int32_t table, const std::vector<int64_t>& ids, Store& source);
+
+  // Sends all changed rows to the source.
+  void write_back();
+
+  // Drops all rows with their changes.
+  void discard_all();
+
+  void wait();
+  CacheStats stats();
+
+ private:
+  struct Load {
+    std::shared_ptr<const Hold> hold;
+    int32_t pool;
+    Slots slots;
+    std::shared_ptr<const Rows> rows;
+    Backing::Done done;
+  };
+
+  // What admitting a batch does to one pool.
+  struct Change {
+    Keys missing;
+    Slots victims;
+    std::shared_ptr<const Rows> evicted;  // the victims that were dirty
+    Slots slots;                          // for the missing rows
+  };
+
+  std::shared_ptr<Hold> find(const Request& request);
+  void admit(const std::shared_ptr<Hold>& hold, bool may_drop_prefetches);
+  void list_missing(Hold& hold, std::vector<Change>& changes);
+  void choose_victims(const Hold& hold, std::vector<Change>& changes, bool may_drop_prefetches);
+  void apply(const std::shared_ptr<Hold>& hold, std::vector<Change>& changes);
+  void pin_held_rows();
+  void pin(const Hold& hold);
+  [[nodiscard]] bool has_loading_rows(const Hold& hold) const;
+  void finish_load();
+  void drop_prefetches(size_t count);
+  [[nodiscard]] Slots cached_slots(int32_t table, const std::vector<int64_t>& ids) const;
+  void write_back(SlotPool& pool, const Slots& dirty);
+  void evict(SlotPool& pool, const Slots& slots);
+  void discard(int32_t table, const std::vector<int64_t>& ids);
+  void cancel_holds();
+
+  Batch batch_;  // its tables are set once
+  std::vector<int32_t> table_pools_;
+  std::vector<int32_t> feature_tables_;
+  std::vector<SlotPool> pools_;
+  std::vector<IdIndex> indexes_;  // by table
+  Runtime& runtime_;
+  std::vector<std::weak_ptr<const Hold>> holds_;
+  std::deque<std::shared_ptr<const Hold>> prefetches_;
+  std::deque<Load> loads_;
+  uint64_t holds_made_ = 0;
+  uint64_t generation_ = 0;
+  CacheStats stats_;
+  Backing backing_;
+};
+
+}  // namespace tbe::store
