@@ -167,7 +167,7 @@ class RowCache:
             raise ValueError(f"{name} must be int32 or int64, not {values.dtype}")
         if (count := values.numel()) > _native.MAX_IDS:
             raise ValueError(f"{name} has {count} entries; allowed are at most {_native.MAX_IDS}")
-        return values.cpu().resolve_neg().contiguous()
+        return (values if values.is_cpu else values.cpu()).resolve_neg().contiguous()
 
     def _explain_shortage(self, pool: int, slots: int) -> str:
         size = self._options.size
@@ -243,7 +243,8 @@ class Stay:
         hold = self._cache.acquire(indices, offsets, self._lookup.batch_sizes, mode)
         if indices.numel() == 0:
             return hold, indices
-        return hold, torch.frombuffer(hold, dtype=torch.int64).to(indices.device)
+        slots = torch.frombuffer(hold, dtype=torch.int64)
+        return hold, slots if indices.is_cpu else slots.to(indices.device)
 
 
 def _integers(values: Tensor) -> tuple[int, int, bool]:

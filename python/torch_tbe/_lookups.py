@@ -23,7 +23,7 @@ from ._enums import (
 )
 from ._fbgemm_arguments import refuse_unsupported
 from ._jagged import BatchSizes, is_keyed_jagged, read_keyed_jagged, require_keys
-from ._layout import WEIGHTS, Quantity, description, is_real, prefer_huge_pages
+from ._layout import WEIGHTS, Quantity, description, prefer_huge_pages
 from ._optimizer import MAX_STEP
 from ._options import Options
 from ._specs import TableSpec, move_specs
@@ -127,7 +127,7 @@ class Lookups(nn.Module):
             lookup = self._lookup(indices, offsets, sizes).with_constants()
         else:
             lookup = self._lookup(indices, offsets, sizes)
-            if self._has_cache and not self.iter.is_meta:
+            if self._has_cache:
                 lookup = self._through_cache(lookup)
         if feature_requires_grad is not None:
             feature_requires_grad = self._feature_flags(feature_requires_grad)
@@ -156,11 +156,13 @@ class Lookups(nn.Module):
         raise NotImplementedError
 
     def _through_cache(self, lookup: Lookup) -> Lookup:
-        if _is_exporting() or not is_real(self.iter):
+        if lookup.step.is_meta:
+            return lookup
+        if type(lookup.step) is not Tensor or _is_exporting():
             raise RuntimeError("tables behind a cache cannot be exported or traced")
+        anchor: Any = self._parameters["placeholder_autograd_tensor"]
         pins = self.training and torch.is_grad_enabled()
-        writes = pins and self._any_trainable and self.placeholder_autograd_tensor.requires_grad
-        return self._row_cache().redirect(lookup, pins, writes)
+        return self._row_cache().redirect(lookup, pins, pins and anchor.requires_grad)
 
     def _prefetch(self, indices: Tensor, offsets: Tensor | None, sizes: BatchSizes | None) -> None:
         if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
