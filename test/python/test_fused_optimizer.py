@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from harness import DEVICE, FUSED_OPTIMIZERS, assert_same_bits, make_module, snapshot
 from lockstep import ADAM_WITH_DECAY, TABLES, assert_same_training_state, train, twins
 from reference import STATES
-from torch_tbe import OptimType, pack_bags
+from torch_tbe import ComputeDevice, EmbeddingLocation, OptimType, pack_bags
 from torch_tbe.optim import (
     CombinedOptimizer,
     EmbeddingFusedOptimizer,
@@ -34,7 +34,7 @@ def through_a_file(state_dict):
 
 
 def fused(key=None, **options):
-    return EmbeddingFusedOptimizer(make_module(TABLES, optimizer_key=key, **options))
+    return make_module(TABLES, optimizer_key=key, **options).fused_optimizer
 
 
 def dense(steps=0):
@@ -49,7 +49,7 @@ def dense(steps=0):
 @pytest.mark.parametrize("optimizer", FUSED_OPTIMIZERS)
 def test_state_is_keyed_by_parameter_name(optimizer):
     module = train(make_module(TABLES, optimizer=optimizer, table_names=["a", "b"]), [0])
-    view = EmbeddingFusedOptimizer(module)
+    view = module.fused_optimizer
     assert isinstance(view, torch.optim.Optimizer)
     for state in view.state, view.state_dict()["state"]:
         assert list(state) == list(view.params) == ["a.weight", "b.weight"]
@@ -64,14 +64,14 @@ def test_tables_without_a_name_of_their_own_go_by_position():
 
 def test_a_new_rate_holds_for_the_very_next_update():
     module = make_module(TABLES)
-    EmbeddingFusedOptimizer(module).param_groups[0]["lr"] = 0.25
+    module.fused_optimizer.param_groups[0]["lr"] = 0.25
     assert rate_of_next_update(module) == pytest.approx(0.25, abs=1e-6)
 
 
 @pytest.mark.parametrize("combined", [False, True])
 def test_torchs_schedulers_work(combined):
     module = make_module(TABLES, learning_rate=0.8)
-    optimizer = EmbeddingFusedOptimizer(module)
+    optimizer = module.fused_optimizer
     optimizer = CombinedOptimizer([dense(), optimizer]) if combined else optimizer
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
     for expected in [0.8, 0.8, 0.4, 0.4, 0.2]:
@@ -83,10 +83,9 @@ def test_torchs_schedulers_work(combined):
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_group_and_module_never_disagree(clone):
     original = make_module(TABLES, optimizer=OptimType.ADAM)
-    original.held = EmbeddingFusedOptimizer(original)
-    torch.optim.lr_scheduler.StepLR(original.held, 1)
+    torch.optim.lr_scheduler.StepLR(original.fused_optimizer, 1)
     module = clone(original)
-    group = module.held.param_groups[0]
+    group = module.fused_optimizer.param_groups[0]
     module.set_learning_rate(0.3)
     assert group["lr"] == dict(group)["lr"] == 0.3
     module.load_state_dict(original.state_dict())
@@ -105,10 +104,23 @@ def test_a_state_dict_loads_in_place():
     train(saving, range(3)).update_hyper_parameters({"lr": 0.05, "beta1": 0.5})
     loading.weights_dev.copy_(saving.weights_dev)
     address = loading.momentum1_dev.data_ptr()
-    saved = through_a_file(EmbeddingFusedOptimizer(saving).state_dict())
-    EmbeddingFusedOptimizer(loading).load_state_dict(saved)
+    saved = through_a_file(saving.fused_optimizer.state_dict())
+    loading.fused_optimizer.load_state_dict(saved)
     assert loading.momentum1_dev.data_ptr() == address
     assert_same_training_state(train(loading, [3, 4]), train(saving, [3, 4]))
+
+
+def test_states_behind_a_cache_are_current():
+    place = EmbeddingLocation.MANAGED_CACHING, ComputeDevice[DEVICE.type.upper()]
+    (plain,) = twins(count=1, **ADAM_WITH_DECAY)
+    (cached,) = twins([(*table, *place) for table in TABLES], 1, cache_sets=1, **ADAM_WITH_DECAY)
+    early = copy.deepcopy(train(cached, [0]).fused_optimizer.state_dict())
+    train(plain, [0, 1])
+    saved = train(cached, [1]).fused_optimizer.state_dict()["state"]
+    assert_same_bits(saved["table_0.weight"].values(), plain.split_optimizer_states()[0])
+    for module in plain, cached:
+        train(module, [2]).fused_optimizer.load_state_dict(early)
+    assert_same_training_state(train(cached, [3]), train(plain, [3]))
 
 
 @pytest.mark.parametrize(
@@ -129,11 +141,11 @@ def test_a_state_dict_loads_in_place():
 )
 def test_a_dict_that_does_not_fit_changes_nothing(spoil, message):
     saving, loading = twins(**ADAM_WITH_DECAY)
-    saved = EmbeddingFusedOptimizer(train(saving, [0])).state_dict()
+    saved = train(saving, [0]).fused_optimizer.state_dict()
     spoil(saved)
     before = snapshot(loading)
     with pytest.raises(ValueError, match=message):
-        EmbeddingFusedOptimizer(loading).load_state_dict(saved)
+        loading.fused_optimizer.load_state_dict(saved)
     assert_same_bits(snapshot(loading), before)
     assert loading.get_optimizer_step() == 0
 
@@ -170,7 +182,7 @@ def test_keys_survive_nesting():
 def test_a_closure_runs_once_and_dense_members_step():
     module, adam = make_module(TABLES), dense()
     weight = adam.param_groups[0]["params"][0]
-    optimizer = CombinedOptimizer([EmbeddingFusedOptimizer(module), adam])
+    optimizer = CombinedOptimizer([module.fused_optimizer, adam])
 
     def closure():
         (module(*pack_bags([[0], [0]], DEVICE)).sum() + weight.sum()).backward()
@@ -189,7 +201,7 @@ def test_a_combination_loads_into_optimizers_that_never_stepped(way, tmp_path):
     modules = twins(optimizer_key="users", **ADAM_WITH_DECAY)
     train(modules[0], range(2))
     saving, loading = (
-        CombinedOptimizer([CombinedOptimizer([EmbeddingFusedOptimizer(module)]), ("dense", adam)])
+        CombinedOptimizer([CombinedOptimizer([module.fused_optimizer]), ("dense", adam)])
         for module, adam in zip(modules, [dense(steps=2), dense()], strict=True)
     )
     if way == "torch.save":
@@ -205,7 +217,7 @@ def test_a_combination_loads_into_optimizers_that_never_stepped(way, tmp_path):
 
 def test_a_combination_refuses_other_keys_and_loads_all_or_nothing():
     module = train(make_module(TABLES, **ADAM_WITH_DECAY), [0])
-    saved = CombinedOptimizer([EmbeddingFusedOptimizer(module), ("dense", dense())]).state_dict()
+    saved = CombinedOptimizer([module.fused_optimizer, ("dense", dense())]).state_dict()
     fresh = fused(**ADAM_WITH_DECAY)
     with pytest.raises(ValueError, match=r"optimizer_keys \[None, 'dense'\]"):
         CombinedOptimizer([fresh, ("other", dense())]).load_state_dict(saved)

@@ -8,7 +8,6 @@ from lockstep import TABLES
 from test_fused_optimizer import dense, rate_of_next_update, through_a_file
 from torch_tbe.optim import (
     CombinedOptimizer,
-    EmbeddingFusedOptimizer,
     WarmupOptimizer,
     WarmupPolicy,
     WarmupStage,
@@ -40,7 +39,7 @@ def rates(optimizer, count):
 
 def two_keys():
     modules = [make_module(TABLES, optimizer_key=key, learning_rate=0.8) for key in "ab"]
-    optimizers = [*map(EmbeddingFusedOptimizer, modules), ("dense", dense())]
+    optimizers = [*(module.fused_optimizer for module in modules), ("dense", dense())]
     return modules, CombinedOptimizer(optimizers)
 
 

@@ -44,6 +44,23 @@ def _join(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
+def read_unfused_rule(
+    optimizer: OptimType,
+    weight_decay_mode: WeightDecayMode,
+    state_dtypes: Mapping[str, object] | None,
+    accumulator: float,
+    values: Mapping[str, float],
+) -> OptimizerConfig:
+    config = OptimizerConfig(optimizer, weight_decay_mode, None, state_dtypes, accumulator, values)
+    if config.type == OptimType.NONE:
+        raise ValueError("optimizer is NONE; it must name an update rule")
+    if config.decays_globally:
+        raise ValueError(
+            "weight_decay_mode DECOUPLE_GLOBAL needs a fused optimizer: lookups read its state"
+        )
+    return config
+
+
 class SparseOptimizer(torch.optim.Optimizer):
     """Applies a fused optimizer's rule to the gradients of a module with ``OptimType.NONE``.
 
@@ -63,22 +80,17 @@ class SparseOptimizer(torch.optim.Optimizer):
         initial_accumulator_value: float = 0.0,
         **hyper_parameters: float,
     ) -> None:
+        if hasattr(tbe, "reshard"):
+            raise ValueError("sharded tables need torch_tbe.distributed.ShardedSparseOptimizer")
         if tbe.optimizer != OptimType.NONE:
             raise ValueError(f"the module's optimizer is {tbe.optimizer.name}; it must be NONE")
-        config = OptimizerConfig(
+        config = read_unfused_rule(
             optimizer,
             weight_decay_mode,
-            None,
             optimizer_state_dtypes,
             initial_accumulator_value,
             hyper_parameters,
         )
-        if config.type == OptimType.NONE:
-            raise ValueError("optimizer is NONE; it must name an update rule")
-        if config.decays_globally:
-            raise ValueError(
-                "weight_decay_mode DECOUPLE_GLOBAL needs a fused optimizer: lookups read its state"
-            )
         self._tbe = tbe
         self._config = config
         self._batch = _describe_batch(tbe, config)

@@ -1,0 +1,238 @@
+"""Checkpoints in the format of ``torch.distributed.checkpoint``.
+
+Its own ``save`` and ``load`` serve for tables in memory. These add what needs a look at the
+checkpoint first: SSD tables, other column shards, and a refusal before any table has changed.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._tables import Tables
+from ..optim._base import OptimizerView
+from ..optim._combined import prepare_optimizer_load, save_optimizer
+from ..ssd import SSDTableBatchedEmbeddingBags
+from . import _shards, _state_dict
+from ._memory import describe_rule
+from ._ranks import Ranks
+from ._reader import Reader, raising_plain_errors
+from ._stored import describe_stored
+from ._stored_move import deliver
+from ._values import Placeholder, ShardedValues, StoredValues, write_records
+
+
+class _Leaf(NamedTuple):
+    """A place in nested state dicts."""
+
+    parent: Any
+    key: str | int
+
+    @property
+    def value(self) -> Any:
+        return self.parent[self.key]
+
+
+def save_checkpoint(
+    state: Mapping[str, Any], directory: str | os.PathLike[str], *, process_group: Any = None
+) -> None:
+    """Saves modules, optimizers and plain values in a new directory. All ranks call it alike."""
+    import torch.distributed.checkpoint as dcp  # slow to import
+
+    ranks = _ranks_of(process_group)
+    with ranks.together():
+        if (Path(directory) / ".metadata").exists():
+            raise FileExistsError(f"there is a checkpoint in {directory} already")
+        entries = {name: leaf.value for name, leaf in _flatten(_state_dicts(state)).items()}
+    for name, entry in entries.items():
+        if isinstance(entry, StoredValues):
+            entries[name] = entry.for_saving()
+    with raising_plain_errors(directory):
+        dcp.save(entries, checkpoint_id=directory, process_group=process_group)  # type: ignore[attr-defined]
+
+
+def load_checkpoint(
+    state: MutableMapping[str, Any], directory: str | os.PathLike[str], *, process_group: Any = None
+) -> None:
+    """Loads modules and optimizers in place, and replaces the plain values of ``state``.
+
+    The plan and the world size may differ from the checkpoint's. All ranks call it alike.
+    """
+    ranks = _ranks_of(process_group)
+    with ranks.together():
+        reader, dicts = Reader(directory), _state_dicts(state)
+        leaves = _flatten(dicts)
+        bulk = _load_and_check_headers(reader, state, dicts, leaves)
+    stored = {name: entry for name, entry in bulk.items() if isinstance(entry, StoredValues)}
+    with ranks.together():
+        reader.load({name: entry for name, entry in bulk.items() if name not in stored})
+    for name, entry in stored.items():
+        _load_stored(reader, name, entry)
+
+    with ranks.together():
+        for name, saved in dicts.items():
+            target = _unwrapped(state[name])
+            if isinstance(target, Optimizer):
+                prepare_optimizer_load(target, saved)()
+            elif hasattr(target, "load_state_dict"):
+                target.load_state_dict(saved)
+            else:
+                state[name] = saved
+        for module in dict.fromkeys(entry.shards.module for entry in stored.values()):
+            module.flush()
+
+
+def _ranks_of(group: Any) -> Ranks:
+    is_nccl = dist.is_available() and dist.is_initialized() and dist.get_backend(group) == "nccl"
+    return Ranks.of(group, torch.device("cuda" if is_nccl else "cpu"))
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.module if isinstance(value, nn.parallel.DistributedDataParallel) else value
+
+
+def _state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(state, Mapping):
+        raise ValueError(
+            f'state is a {type(state).__name__}; give a dict such as {{"model": model}}'
+        )
+
+    def of(value: Any) -> Any:
+        if isinstance(value, Optimizer):
+            return save_optimizer(value)
+        return _unwrapped(value).state_dict() if hasattr(value, "load_state_dict") else value
+
+    return {name: of(value) for name, value in state.items()}
+
+
+def _flatten(dicts: dict[str, Any]) -> dict[str, _Leaf]:
+    """Under the names that the checkpoint gives. A state that a module has is not listed again."""
+    leaves = dict(_leaves(dicts, ""))
+    sharded = {n: leaf for n, leaf in leaves.items() if isinstance(leaf.value, ShardedValues)}
+    in_modules = {n for n, leaf in sharded.items() if _module_prefix(leaf) is not None}
+    origins = {sharded[name].value.origin for name in in_modules}
+    again = {n for n in sharded.keys() - in_modules if sharded[n].value.origin in origins}
+    return {name: leaf for name, leaf in leaves.items() if name not in again}
+
+
+def _leaves(container: Any, prefix: str) -> Iterator[tuple[str, _Leaf]]:
+    for key in container if isinstance(container, Mapping) else range(len(container)):
+        if _is_container(container[key]):
+            yield from _leaves(container[key], f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _Leaf(container, key)
+
+
+def _is_container(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(isinstance(each, Tensor) or _is_container(each) for each in value)
+    return isinstance(value, Mapping)
+
+
+def _module_prefix(leaf: _Leaf) -> str | None:
+    """If the leaf is a sharded module's table, what that module's keys begin with."""
+    prefix, found, _ = str(leaf.key).rpartition(f"{_state_dict.TABLES_KEY}.")
+    return prefix if found and isinstance(leaf.value, Placeholder) else None
+
+
+def _load_and_check_headers(
+    reader: Reader, state: Mapping[str, Any], dicts: dict[str, Any], leaves: dict[str, _Leaf]
+) -> dict[str, Tensor]:
+    """Reads what can be read without changing ``state``, and checks it. Returns the rest."""
+    modules: dict[tuple[int, str], tuple[Any, dict[Any, None]]] = {}
+    for leaf in leaves.values():
+        if (prefix := _module_prefix(leaf)) is not None:
+            modules.setdefault((id(leaf.parent), prefix), (leaf.parent, {}))[1][
+                leaf.value.shards
+            ] = None
+    own = {at: _state_dict.own_entries(parent, at[1]) for at, (parent, _) in modules.items()}
+    scalars = {id(v) for each in own.values() for v in each.values() if type(v) is Tensor}
+
+    values = {name: leaf.value for name, leaf in leaves.items()}
+    bulk = {n: v for n, v in values.items() if isinstance(v, Tensor) and id(v) not in scalars}
+    headers = {n: value for n, value in values.items() if n not in bulk and n in reader}
+    reader.load(headers)
+    for name, value in headers.items():
+        leaves[name].parent[leaves[name].key] = value
+
+    for entry in bulk.values():
+        if isinstance(entry, StoredValues):
+            entry.comes_from_checkpoint = True
+    for at, (_, groups) in modules.items():
+        _state_dict.prepare_load(list(groups), own[at])
+    for name, value in state.items():
+        if isinstance(value, OptimizerView):
+            value._prepare_load(dicts[name])
+    for name, value in values.items():
+        if not isinstance(value, StoredValues):
+            reader.require(name, value)
+    return bulk
+
+
+def _load_stored(reader: Reader, name: str, entry: StoredValues) -> None:
+    """Each rank reads a share of the rows, and sends them on."""
+    shards, table, ranks = entry.shards, entry.table, entry.shards.ranks
+    with ranks.together():
+        _erase_all(shards.module, table)
+    pieces = reader.records(name, ranks.rank, ranks.size)
+    deliver(shards, table, shards.placements[table], pieces, _shards.PIECE_BYTES)
+
+
+def _erase_all(module: SSDTableBatchedEmbeddingBags, table: int) -> None:
+    del module.split_embedding_weights()[table][:]
+
+
+def load_unsharded(
+    module: Tables[Any],
+    directory: str | os.PathLike[str],
+    *,
+    optimizer_state: bool = False,
+    prefix: str = "",
+) -> None:
+    """Loads sharded tables into one ordinary module, by its ``table_names``. Needs no other rank.
+
+    ``optimizer_state`` also loads states, step and learning rate; an SSD module always gets them.
+    ``prefix`` chooses among several sharded modules, as in ``"model.bags"``.
+    """
+    if not isinstance(module, Tables) or module.table_names is None:
+        raise ValueError("module must be an unsharded module with table_names")
+    reader = Reader(directory)
+    prefixes, saved = reader.table_headers(module.table_names, prefix)
+    stored = module if isinstance(module, SSDTableBatchedEmbeddingBags) else None
+    clock = _state_dict.Clock.read(saved, prefixes) if optimizer_state or stored else None
+    for table, (name, at) in enumerate(zip(module.table_names, prefixes, strict=True)):
+        layout = saved.tensor(at + _state_dict.LAYOUT_KEY)
+        if clock is not None or f"{at}weight" not in reader:
+            own = describe_stored(stored, table) if stored else describe_rule(module._config)
+            _state_dict.require_layout(name, layout, own)
+
+    if stored is None:
+        _load_views(reader, module, prefixes, with_states=clock is not None)
+    else:
+        for table, at in enumerate(prefixes):
+            _erase_all(stored, table)
+            for records in reader.records(f"{at}rows", 0, 1):
+                write_records(stored._rows, table, records)
+    if clock is not None:
+        clock.store(module)
+        module._stop_decay(module.frozen_tables)
+    if stored is not None:
+        stored.flush()
+
+
+def _load_views(
+    reader: Reader, module: Tables[Tensor], prefixes: list[str], with_states: bool
+) -> None:
+    entries = {}
+    for quantity in module._quantities if with_states else [module._weights]:
+        key = _state_dict.key_of(quantity)
+        for at, view, dim in zip(prefixes, module._views(quantity), module.dims, strict=True):
+            entry = entries[at + key] = ShardedValues(view.shape, view, [0] * view.dim())
+            entry.summarises = (range(dim), dim) if quantity.per_row else None
+            reader.require(at + key, entry)
+    reader.load(entries)

@@ -1,0 +1,125 @@
+"""The collectives. Each is an all-to-all of tensors, which Gloo and NCCL both have."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._layout import allocate
+
+
+class Ranks:
+    def __init__(
+        self, device: torch.device, rank: int = 0, size: int = 1, group: Any = None
+    ) -> None:
+        self.device = device
+        self.rank = rank
+        self.size = size
+        self.group = group
+
+    @classmethod
+    def of(cls, group: Any, device: torch.device) -> "Ranks":
+        """A process that has not set up ``torch.distributed`` is a world of one."""
+        if dist.is_available() and dist.is_initialized():
+            if dist.get_rank(group) < 0:
+                raise ValueError("this process is not a member of process_group")
+            return cls(device, dist.get_rank(group), dist.get_world_size(group), group)
+        if (size := os.environ.get("WORLD_SIZE", "1")) != "1":
+            raise RuntimeError(f"WORLD_SIZE is {size}, but init_process_group() was not called")
+        return cls(device)
+
+    def exchange(
+        self,
+        data: Tensor,
+        send_sizes: Sequence[int],
+        receive_sizes: Sequence[int],
+        into: Tensor | None = None,
+    ) -> Tensor:
+        """Sends rank ``r`` the ``r``-th part of ``data``; returns what came, in rank order."""
+        if self.size == 1:
+            return data
+        if into is None:
+            into = self.empty([sum(receive_sizes), *data.shape[1:]], data.dtype)
+        dist.all_to_all_single(into, data, list(receive_sizes), list(send_sizes), self.group)
+        return into
+
+    def exchange_counts(self, counts: Tensor) -> Tensor:
+        """Row ``r`` goes to rank ``r``, and row ``r`` of the result came from it. On the host."""
+        if self.size == 1:
+            return counts
+        one_each = [1] * self.size
+        return self.exchange(counts.to(self.device), one_each, one_each).cpu()
+
+    def gather_counts(self, counts: Sequence[int]) -> Tensor:
+        """A row with each rank's ``counts``."""
+        return self.exchange_counts(torch.tensor([counts] * self.size, device="cpu"))
+
+    def gather(self, data: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Every rank's 1-D ``data``, whose lengths are ``sizes``."""
+        return self.exchange(data.repeat(self.size), [len(data)] * self.size, sizes)
+
+    def gather_values(self, value: Any) -> list[Any]:
+        """Every rank's ``value``, by way of JSON. Costs one collective if all are ``None``."""
+        text = b"" if value is None else json.dumps(value).encode()
+        sizes = self.gather_counts([len(text)])[:, 0].tolist()
+        if not any(sizes):
+            return [None] * self.size
+        data = torch.tensor(list(text), dtype=torch.uint8, device=self.device)
+        texts = [bytes(part.tolist()) for part in self.gather(data, sizes).cpu().split(sizes)]
+        return [json.loads(each) if each else None for each in texts]
+
+    def raise_any(self, error: Exception | None) -> None:
+        """Raises on every rank if any has an error."""
+        is_bad_input = isinstance(error, ValueError | TypeError)
+        reports = self.gather_values(None if error is None else [is_bad_input, str(error)])
+        if error is not None:
+            raise error
+        for rank, report in enumerate(reports):
+            if report is not None:
+                raise (ValueError if report[0] else RuntimeError)(f"on rank {rank}: {report[1]}")
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the body, which has no collective, raises on one rank, then all ranks raise."""
+        try:
+            yield
+        except Exception as error:
+            self.raise_any(error)
+        else:
+            self.raise_any(None)
+
+    def require_same(self, what: str, values: Sequence[str]) -> None:
+        first, *others = self.gather_values(list(values))
+        for rank, other in enumerate(others, 1):
+            for own, found in zip([*first, "no more"], [*other, "no more"], strict=False):
+                if own != found:
+                    raise ValueError(
+                        f"the ranks differ in {what}: rank 0 has {own}, but rank {rank} has {found}"
+                    )
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        return allocate("a message", shape, dtype, self.device)
+
+
+class DeferredErrors:
+    """A context that keeps its first error, for a rank that has collectives yet to take part in."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._first: Exception | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._first = self._first or error
+        return isinstance(error, Exception)
+
+    def raise_any(self) -> None:
+        self._ranks.raise_any(self._first)

@@ -1,0 +1,148 @@
+"""The state dict of sharded tables. It goes table by table, and says nothing of plan or groups."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._layout import WEIGHTS, Quantity
+from .._optimizer import MAX_STEP
+from .._state_dict import Entries
+from .._tables import Tables
+from ._shards import Shards
+from ._values import ShardedValues, StoredValues
+
+FORMAT_VERSION = 1
+VERSION_KEY = "_format_version"
+TABLES_KEY = "embedding_bags"
+LAYOUT_KEY = "layout"
+
+# Every layout takes the same room, since checkpoints that load in place compare shapes first.
+_LAYOUT_BYTES = 512
+
+
+class Clock(NamedTuple):
+    """The scalars that the tables of a group share."""
+
+    step: int
+    learning_rate: float
+    seed: int
+
+    @classmethod
+    def of(cls, module: Tables[Any]) -> "Clock":
+        return cls(module.get_optimizer_step(), module.get_learning_rate(), int(module.seed))
+
+    @classmethod
+    def read(cls, entries: Entries, prefixes: Sequence[str]) -> "Clock":
+        clocks = [
+            cls(
+                _checks.integer(entries.scalar(f"{p}step"), f"{p}step", 0, MAX_STEP),
+                _checks.non_negative(entries.scalar(f"{p}learning_rate"), f"{p}learning_rate"),
+                _checks.integer(entries.scalar(f"{p}seed"), f"{p}seed", -(2**63), 2**63 - 1),
+            )
+            for p in prefixes
+        ]
+        for prefix, clock in zip(prefixes, clocks, strict=True):
+            if clock[:2] != clocks[0][:2]:
+                raise ValueError(
+                    f"{prefixes[0]}* and {prefix}* differ in step or learning rate, but here they "
+                    "share one optimizer; give them different optimizer keys"
+                )
+        return clocks[0]
+
+    def entries(self) -> dict[str, Tensor]:
+        dtypes = {"step": torch.int64, "learning_rate": torch.float64, "seed": torch.int64}
+        return {
+            name: torch.tensor([value], dtype=dtypes[name], device="cpu")
+            for name, value in self._asdict().items()
+        }
+
+    def store(self, module: Tables[Any]) -> None:
+        module.set_optimizer_step(self.step)
+        module._store_learning_rate(self.learning_rate)
+        module.seed.fill_(self.seed)
+
+
+def key_of(quantity: Quantity) -> str:
+    return "weight" if quantity.name == WEIGHTS else quantity.name
+
+
+def own_entries(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Those of the module whose keys begin with ``prefix``, without it."""
+    starts = (prefix + VERSION_KEY, f"{prefix}{TABLES_KEY}.")
+    return {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(starts)}
+
+
+def version_entry() -> Tensor:
+    return torch.tensor([FORMAT_VERSION], device="cpu")
+
+
+def layout_entry(layout: str) -> Tensor:
+    return torch.tensor(list(layout.encode().ljust(_LAYOUT_BYTES)), dtype=torch.uint8, device="cpu")
+
+
+def read_layout(entry: Tensor) -> str:
+    return bytes(entry.tolist()).decode(errors="replace").strip()
+
+
+def require_version(version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"the sharded tables have format version {version}; this release reads {FORMAT_VERSION}"
+        )
+
+
+def require_layout(table: str, saved: Tensor, own: str) -> None:
+    if (found := read_layout(saved)) != own:
+        raise ValueError(f"table {table!r} was saved with '{found}', but here it has '{own}'")
+
+
+def table_entries(shards: Shards, table: int) -> dict[str, Tensor]:
+    header = {LAYOUT_KEY: layout_entry(shards.layout(table))}
+    return {**shards.entries(table), **header, **Clock.of(shards.module).entries()}
+
+
+class TableAttributes:
+    """Makes each key a chain of attributes, as ``get_model_state_dict`` expects."""
+
+    def __init__(self, places: Mapping[str, tuple[Shards, int]]) -> None:
+        self.__places = places
+
+    def __getattr__(self, name: str) -> SimpleNamespace:
+        if name.startswith("_TableAttributes") or name not in self.__places:
+            raise AttributeError(name)
+        return SimpleNamespace(**table_entries(*self.__places[name]))
+
+
+def prepare_load(
+    groups: Sequence[Shards], state_dict: Mapping[str, Any]
+) -> tuple[Callable[[], None], list[str]]:
+    """Raises ValueError unless the dict fits. Returns what loads it, and its unexpected keys."""
+    entries = Entries(state_dict)
+    require_version(entries.scalar(VERSION_KEY))
+    copies, clocks = [], []
+    for shards in groups:
+        prefixes = [f"{TABLES_KEY}.{name}." for name in shards.group.names]
+        for table, prefix in enumerate(prefixes):
+            name = shards.group.tables[table].name
+            require_layout(name, entries.tensor(prefix + LAYOUT_KEY), shards.layout(table))
+            for key, own in shards.entries(table).items():
+                saved = entries.tensor(prefix + key)
+                if isinstance(own, ShardedValues):
+                    copies.append((own.local, own.part_of(prefix + key, saved)))
+                elif isinstance(own, StoredValues):
+                    own.require_current(prefix + key, saved)
+        clocks.append(Clock.read(entries, prefixes))
+
+    @torch.no_grad()
+    def commit() -> None:
+        for target, source in copies:
+            target.copy_(source)
+        for shards, clock in zip(groups, clocks, strict=True):
+            clock.store(shards.module)
+            shards.module._stop_decay(shards.module.frozen_tables)
+
+    return commit, list(entries.unread)

@@ -1,0 +1,250 @@
+"""Checkpoints load under another plan and world size, or into an unsharded module."""
+
+import copy
+import io
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+from harness import assert_close, assert_same_bits, with_hyper_parameters
+from lockstep import ADAM_WITH_DECAY, GLOBAL_DECAY
+from ranks import World, on_ranks
+from sharded_runs import KINDS, NAMES, TABLES, Twins, local_tensors
+from torch_tbe import OptimType, TableBatchedEmbeddingBags
+from torch_tbe.distributed import (
+    ColumnWise,
+    RowWise,
+    ShardedSparseOptimizer,
+    TableWise,
+    load_checkpoint,
+    load_unsharded,
+    save_checkpoint,
+)
+from torch_tbe.optim import CombinedOptimizer, WarmupOptimizer, WarmupStage
+
+ALONE = World(0, 1, None)
+RAMP = [WarmupStage(max_iters=10, value=0.5)]
+
+
+class Job:
+    """Sharded tables under a warm-up. The single modules stand for the run that never stopped."""
+
+    def __init__(self, world, plan, tables=TABLES):
+        self.twins = Twins(world, plan, tables, divide=False, optimizer_key="k", **ADAM_WITH_DECAY)
+        self.optimizer = WarmupOptimizer(CombinedOptimizer([self.twins.bags.fused_optimizer]), RAMP)
+        self.state = {
+            "model": torch.nn.ModuleDict({"bags": self.twins.bags}),
+            "optim": self.optimizer,
+        }
+
+    def set_single_rates(self, step):
+        for single in self.twins.singles.values():
+            single.set_learning_rate(0.1 * (0.5 + step / 20))
+
+    def train(self, steps):
+        for step in steps:
+            self.set_single_rates(step)
+            self.twins.step(step)
+            self.optimizer.step()
+        self.twins.check()
+
+    def replay_singles(self, steps, size):
+        self.twins.fill(sharded=False)
+        for step in steps:
+            self.set_single_rates(step)
+            self.twins.step_singles(self.twins.draw(step, size=size))
+
+
+def saving(world, directory, plain, plan, tables=TABLES):
+    job = Job(world, plan, tables)
+    job.twins.fill()
+    job.train(range(4))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch_tbe.distributed._shards.PIECE_BYTES", 200)  # several chunks a shard
+        if plain:
+            dcp.save(job.state, checkpoint_id=directory, process_group=world.group)
+        else:
+            save_checkpoint(job.state | {"epoch": 7}, directory, process_group=world.group)
+    job.twins.bags.close()
+
+
+def resuming(world, directory, plain, plan, tables=TABLES):
+    job = Job(world, plan, tables)
+    if plain:
+        dcp.load(job.state, checkpoint_id=directory, process_group=world.group)
+    else:
+        load_checkpoint(state := job.state | {"epoch": 0}, directory, process_group=world.group)
+        assert state["epoch"] == 7
+    assert job.optimizer.iteration == 4
+    job.replay_singles(range(4), size=4)
+    job.train(range(4, 8))
+    job.twins.bags.close()
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["ours", "torch's own"])
+def test_save_on_four_ranks_load_on_three_and_on_one_and_go_on(plain, tmp_path):
+    on_ranks(4, saving, tmp_path, plain, KINDS["mixed"](4))
+    for kind in "table-wise", "row-wise", "replicated":
+        on_ranks(3, resuming, tmp_path, plain, KINDS[kind](3))
+    on_ranks(1, resuming, tmp_path, plain, None)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("checkpoint")
+    on_ranks(4, saving, directory, False, KINDS["row-wise"](4))
+    return directory
+
+
+def test_states_are_saved_once(saved):
+    names = dcp.FileSystemReader(saved).read_metadata().state_dict_metadata
+    assert [name for name in names if "user" in name and "momentum1" in name] == [
+        "model.bags.embedding_bags.user.momentum1"
+    ]
+
+
+def unsharded(names=("item", "user"), **options):
+    shapes = {table.name: (table.rows, table.dim) for table in TABLES} | {"other": (1, 1)}
+    specs = [shapes[name] for name in names]
+    return TableBatchedEmbeddingBags(specs, table_names=names, **with_hyper_parameters(options))
+
+
+def test_loading_into_an_unsharded_module(saved):
+    job = Job(ALONE, None)
+    job.replay_singles(range(4), size=4)
+    serving, training = unsharded(), unsharded(**ADAM_WITH_DECAY)
+    load_unsharded(serving, saved)
+    load_unsharded(training, saved, optimizer_state=True, prefix="model.bags")
+    for table, name in enumerate(["item", "user"]):
+        single = job.twins.singles[name]
+        for module in serving, training:
+            assert_close(
+                module.split_embedding_weights()[table], single.split_embedding_weights()[0]
+            )
+        pairs = training.split_optimizer_states()[table], single.split_optimizer_states()[0]
+        for actual, expected in zip(*pairs, strict=True):
+            assert_close(actual.float(), expected)
+    assert (training.get_optimizer_step(), serving.get_optimizer_step()) == (4, 0)
+    assert training.get_learning_rate() == pytest.approx(0.07)
+
+    for module, arguments, message in [
+        (unsharded(["user", "other"]), {}, "0 sharded modules .* have a table 'other'"),
+        (unsharded(), {"prefix": "teacher"}, "match prefix='teacher'"),
+        (unsharded(), {"optimizer_state": True}, "but here it has 'exact_sgd'"),
+        (TableBatchedEmbeddingBags([(9, 8)], table_names=["user"]), {}, r"shape \[23, 8\]"),
+        (TableBatchedEmbeddingBags([(23, 8)]), {}, "with table_names"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load_unsharded(module, saved, **arguments)
+        assert not module.weights_dev.any()
+
+
+def refusing(world, directory):
+    def attempt(twins, message, error=ValueError, source=directory, **more):
+        before = local_tensors(twins.bags)
+        state = {"model": torch.nn.ModuleDict({"bags": twins.bags})} | more
+        with pytest.raises(error, match=message):
+            load_checkpoint(state, source, process_group=world.group)
+        assert_same_bits(local_tensors(twins.bags), before)
+
+    attempt(
+        Twins(world, None, optimizer=OptimType.PARTIAL_ROWWISE_ADAM), "saved with .* prev_iter'"
+    )
+    longer = [*TABLES[:-1], replace(TABLES[-1], rows=3)]
+    attempt(Twins(world, None, longer, **ADAM_WITH_DECAY), r"tiny.weight has shape \[2, 3\]")
+    twins = Twins(world, None, **ADAM_WITH_DECAY)
+    optimizer = WarmupOptimizer(CombinedOptimizer([twins.bags.fused_optimizer]), RAMP)
+    attempt(twins, r"optimizer_keys \['k'\]", optim=optimizer)
+    attempt(twins, "has no 'extra'", extra=1)
+    missing = directory / "missing" if world.rank == 1 else directory
+    attempt(twins, "no complete checkpoint", (FileNotFoundError, RuntimeError), missing)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch_tbe.distributed._state_dict.FORMAT_VERSION", 2)
+        attempt(twins, "format version 1; this release reads 2")
+    with pytest.raises(FileExistsError):
+        save_checkpoint({"bags": twins.bags}, directory, process_group=world.group)
+
+
+def test_a_checkpoint_that_does_not_fit_changes_nothing(saved):
+    on_ranks(2, refusing, saved)
+
+
+def column_shards(world, directory):
+    def make(plan):
+        return Twins(world, plan, optimizer=OptimType.EXACT_ROWWISE_ADAGRAD, **GLOBAL_DECAY)
+
+    twins = make(KINDS["column-wise"](world.size)).fill()
+    twins.bags(**twins.arguments(twins.draw(1))).pooled.square().sum().backward()
+    save_checkpoint({"bags": twins.bags}, directory, process_group=world.group)
+    for placement in ColumnWise(), ColumnWise([2, 0]), RowWise(), TableWise(1):
+        loaded, moved = (
+            make(plan := dict.fromkeys(NAMES, placement)).bags,
+            make(twins.bags.plan).bags,
+        )
+        load_checkpoint({"bags": loaded}, directory, process_group=world.group)
+        moved.load_state_dict(twins.bags.state_dict())
+        moved.reshard(plan)
+        assert_same_bits(local_tensors(loaded), local_tensors(moved))
+
+
+def test_loading_treats_a_column_shards_rowwise_state_as_resharding_does(tmp_path):
+    on_ranks(3, column_shards, tmp_path)
+
+
+def unfused_and_dense(world, directory):
+    def make(kind):
+        twins = Twins(world, KINDS[kind](world.size), optimizer=OptimType.NONE).fill()
+        weight = torch.nn.Parameter(torch.ones(2))
+        sparse = ShardedSparseOptimizer(twins.bags, OptimType.ADAM)
+        return (
+            twins,
+            weight,
+            {"bags": twins.bags, "sparse": sparse, "dense": torch.optim.Adam([weight])},
+        )
+
+    twins, weight, state = make("mixed")
+    twins.step(1)
+    weight.grad = torch.full([2], 3.0)
+    CombinedOptimizer([state["sparse"], state["dense"]]).step()
+    save_checkpoint(state, directory, process_group=world.group)
+    other, other_weight, other_state = make("table-wise")
+    load_checkpoint(other_state, directory, process_group=world.group)
+    other.bags.reshard(twins.bags.plan)
+    assert_same_bits(local_tensors(other.bags), local_tensors(twins.bags))
+    assert_close(other_state["dense"].state[other_weight]["exp_avg"], torch.full([2], 0.3))
+
+
+def test_unfused_and_dense_optimizers_are_saved_too(tmp_path):
+    on_ranks(2, unfused_and_dense, tmp_path)
+
+
+def own_files(world):
+    first, second = (Twins(world, KINDS["mixed"](world.size), **ADAM_WITH_DECAY) for _ in range(2))
+    first.fill().train(range(2))
+    assert list(get_model_state_dict(first.bags)) == list(first.bags.state_dict())
+    torch.save(first.bags.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    saved = torch.load(file, weights_only=True)
+    second.bags.load_state_dict(saved)
+    assert_same_bits(local_tensors(second.bags), local_tensors(first.bags))
+    second.bags.reshard({"word": RowWise()})
+    if world.rank == 1:
+        with pytest.raises(RuntimeError, match=r"word.weight is of another rank or plan"):
+            second.bags.load_state_dict(saved)
+    with pytest.raises(TypeError, match="local_shard"):
+        saved["embedding_bags.user.weight"].sum()
+
+
+def test_a_ranks_own_state_dict_loads_under_the_same_plan():
+    on_ranks(2, own_files)
+
+
+def test_a_copy_trains_on_by_itself():
+    twins = Twins(ALONE, None, **ADAM_WITH_DECAY).fill().train([0])
+    original, twins.bags = twins.bags, copy.deepcopy(twins.bags)
+    before = local_tensors(original)
+    twins.train([1, 2])
+    assert_same_bits(local_tensors(original), before)
