@@ -5,10 +5,17 @@
 namespace tbe::store {
 
 Backing::Backing(std::shared_ptr<RowSource> source, std::vector<Initializer> initializers)
-    : source_(std::move(source)), initializers_(std::move(initializers)) {}
+    : source_(std::move(source)),
+      initializers_(std::move(initializers)),
+      worker_([this] { work(); }) {}
 
 Backing::~Backing() {
-  if (last_.valid()) last_.wait();
+  {
+    const std::scoped_lock lock(mutex_);
+    is_stopping_ = true;
+  }
+  has_jobs_.notify_one();
+  worker_.join();
 }
 
 Backing::Done Backing::read(std::shared_ptr<Rows> rows) {
@@ -43,19 +50,33 @@ void Backing::wait() const {
   if (last_.valid()) last_.get();
 }
 
-// Where no thread can be started, the job runs when it is waited for.
 Backing::Done Backing::enqueue(std::function<void()> job) {
-  struct Link {
-    Done previous;
-    std::function<void()> job;
-  };
-  const auto run = [link = std::make_shared<Link>(Link{last_, std::move(job)})] {
-    const Link own = std::move(*link);  // or each job would keep all earlier ones alive
-    if (own.previous.valid()) own.previous.get();
-    own.job();
-  };
-  last_ = std::async(std::launch::async | std::launch::deferred, run).share();
-  return last_;
+  std::packaged_task<void()> task([this, job = std::move(job)]() mutable {
+    const std::function<void()> own = std::move(job);  // or the future would keep the job's rows
+    try {
+      if (failure_) std::rethrow_exception(failure_);
+      own();
+    } catch (...) {
+      failure_ = std::current_exception();
+      throw;
+    }
+  });
+  const Done done = task.get_future().share();
+  const std::scoped_lock lock(mutex_);
+  jobs_.push_back(std::move(task));
+  has_jobs_.notify_one();
+  return last_ = done;
+}
+
+void Backing::work() {
+  for (std::unique_lock lock(mutex_);; lock.lock()) {
+    has_jobs_.wait(lock, [this] { return is_stopping_ || !jobs_.empty(); });
+    if (jobs_.empty()) return;
+    std::packaged_task<void()> task = std::move(jobs_.front());
+    jobs_.pop_front();
+    lock.unlock();
+    task();
+  }
 }
 
 }  // namespace tbe::store

@@ -1,8 +1,12 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
+#include <deque>
 #include <functional>
 #include <future>
+#include <mutex>
+#include <thread>
 
 #include "store/initializer.h"
 #include "store/store.h"
@@ -34,9 +38,17 @@ class TBE_EXPORT Backing {
   std::atomic<int64_t> bytes_written = 0;
 
  private:
+  void work();
+
   std::shared_ptr<RowSource> source_;
   std::vector<Initializer> initializers_;
   Done last_;
+  std::exception_ptr failure_;  // the worker's alone
+  std::mutex mutex_;
+  std::condition_variable has_jobs_;
+  std::deque<std::packaged_task<void()>> jobs_;
+  bool is_stopping_ = false;
+  std::thread worker_;
 };
 
 }  // namespace tbe::store

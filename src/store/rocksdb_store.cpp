@@ -85,7 +85,7 @@ rocksdb::Options tuned_options() {
   options.target_file_size_base = uint64_t{1} << 30;
   options.compaction_readahead_size = size_t{2} << 20;
   options.write_buffer_size = size_t{64} << 20;
-  options.max_write_buffer_number = 3;
+  options.max_write_buffer_number = 2;
   options.memtable_whole_key_filtering = true;
   options.memtable_prefix_bloom_size_ratio = 0.02;
   options.max_background_jobs = 4;
