@@ -42,14 +42,6 @@ struct ReadOptions {
 
 constexpr float kNoClipping = std::numeric_limits<float>::infinity();
 
-// Clamps to ±limit and keeps NaN.
-template <class V>
-TBE_INLINE V clip(V value, float limit) {
-  const V high = V{} + limit;
-  const V below_high = value > high ? high : value;
-  return below_high < -high ? -high : below_high;
-}
-
 // The gradient of one weight buffer seen as a matrix of `width` columns.
 struct SparseGradient {
   int64_t* indices = nullptr;

@@ -51,6 +51,14 @@ TBE_INLINE V square_root(const V& value) {
   return VectorTraits<V>::sqrt(value);
 }
 
+// Clamps to ±limit and keeps NaN.
+template <class V>
+TBE_INLINE V clip(V value, float limit) {
+  const V high = V{} + limit;
+  const V below_high = value > high ? high : value;
+  return below_high < -high ? -high : below_high;
+}
+
 constexpr uint32_t kMagnitudeMask = 0x7fffffff;
 constexpr uint32_t kInfinityBits = 0x7f800000;
 constexpr float kSmallestNormalFloat16 = 0x1p-14F;
