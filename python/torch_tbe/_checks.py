@@ -6,6 +6,9 @@ import sys
 import warnings
 from typing import Any
 
+import torch
+from torch import Tensor
+
 _LIBRARIES = ("torch_tbe", "torch")
 
 
@@ -22,10 +25,32 @@ def integer(value: Any, name: str, low: int, high: int) -> int:
 
 def non_negative(value: Any, name: str, limit: float = math.inf) -> float:
     """``value`` as a float in [0, limit)."""
-    result = float(value) if hasattr(value, "__float__") else math.nan
+    try:
+        result = float(value) if hasattr(value, "__float__") else math.nan
+    except (OverflowError, TypeError, ValueError, RuntimeError):  # a huge integer, or an array
+        result = math.nan
     if not 0 <= result < limit:
         raise ValueError(f"{name} is {value!r}; allowed are the numbers in [0, {limit:g})")
     return result
+
+
+def dense_tensor(value: Any, name: str) -> Tensor:
+    """``value``, if its elements can be read. Torch crashes on a tensor that lost its storage."""
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} is not a dense tensor, but of type {type(value).__name__}")
+    if value.is_meta or value.is_nested or value.layout != torch.strided or _is_shrunk(value):
+        raise ValueError(f"{name} is not a dense tensor with data")
+    return value
+
+
+def _is_shrunk(tensor: Tensor) -> bool:
+    is_plain = not torch.compiler.is_compiling() and type(tensor) in (Tensor, torch.nn.Parameter)
+    if not is_plain or tensor.numel() == 0:
+        return False
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (
+        int(tensor.storage_offset()) + last + 1
+    ) * tensor.itemsize > tensor.untyped_storage().nbytes()
 
 
 def warn(message: str) -> None:

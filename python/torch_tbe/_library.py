@@ -27,6 +27,8 @@ def _named(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, 
     """The arguments by name, after checking their devices as the real op does."""
     named = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
     indices = named["indices"]
+    if not all(isinstance(each, Tensor) for each in [indices, *named["buffers"]]):
+        raise ValueError("indices and each of buffers must be a tensor")
     devices = [buffer.device for buffer in named["buffers"] if not buffer.is_cpu]
     device = next(iter(devices), indices.device if indices.is_cuda else _HOST)
     for name, value in named.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from . import _checks
+from . import _checks, _native
 from ._optimizer import RuleArguments
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -47,6 +47,13 @@ def _round(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Te
     return torch.where(draws < error / (other.float() - nearest), other, nearest)
 
 
+def _require_integers(values: Tensor, name: str) -> None:
+    _checks.dense_tensor(values, name)
+    if values.dim() != 1 or values.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name} must be a 1-D tensor of int32 or int64")
+    _checks.integer(len(values), f"the length of {name}", 0, _native.MAX_IDS)
+
+
 def pruned_rows(
     indices: Tensor,
     offsets: Tensor,
@@ -56,10 +63,12 @@ def pruned_rows(
     table_rows: Sequence[int],
 ) -> Iterator[tuple[int, Tensor]]:
     """The tables and rows that the arguments of ``reset_embedding_weight_momentum`` name."""
-    if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64):
-        raise ValueError("pruned_indices must be a 1-D tensor of int32 or int64")
-    if features.shape != groups.shape or features.dim() != 1:
-        raise ValueError("logical_table_ids and buffer_ids must be 1-D and of the same length")
+    _require_integers(indices, "pruned_indices")
+    _require_integers(offsets, "pruned_indices_offsets")
+    _require_integers(features, "logical_table_ids")
+    _require_integers(groups, "buffer_ids")
+    if features.shape != groups.shape:
+        raise ValueError("logical_table_ids and buffer_ids must be of the same length")
     bounds = offsets.tolist()
     for i, (feature, group) in enumerate(zip(features.tolist(), groups.tolist(), strict=True)):
         _checks.integer(feature, f"logical_table_ids[{i}]", 0, len(feature_table_map) - 1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _checks
+from . import _checks, _native
 from ._enums import EmbeddingLocation
 from ._layout import WEIGHTS, Quantity
 from ._optimizer import MAX_STEP
@@ -65,11 +65,8 @@ class Entries:
     def tensor(self, key: str) -> Tensor:
         if key not in self._entries:
             raise ValueError(f"the state dict has no {key!r}")
-        value = self._entries[key]
-        if not isinstance(value, Tensor) or value.is_meta or value.layout != torch.strided:
-            raise ValueError(f"{key!r} is not a dense tensor with data")
         self.unread.pop(key, None)
-        return value
+        return _checks.dense_tensor(self._entries[key], repr(key))
 
     def scalar(self, key: str) -> Any:
         tensor = self.tensor(key)
@@ -78,10 +75,11 @@ class Entries:
         return tensor.item()
 
     def integers(self, key: str, shape: Sequence[int | None]) -> Any:
-        """The values as nested lists. ``None`` in ``shape`` allows any size."""
+        """The values as nested lists. ``None`` in ``shape`` allows any size up to the limit."""
         tensor = self.tensor(key)
         fits = tensor.dim() == len(shape) and all(
-            wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
+            size <= _native.MAX_TABLES if wanted is None else size == wanted
+            for wanted, size in zip(shape, tensor.shape, strict=True)
         )
         if not fits or tensor.is_floating_point() or tensor.is_complex():
             raise ValueError(
@@ -116,6 +114,10 @@ def _read_own(entries: Entries, module: Expectation) -> Saved:
         q.name: _table_views(entries, module, q, locations, q.split(specs).offsets)
         for q in module.quantities
     }
+    for quantity in module.quantities:  # only FBGEMM keeps steps as floats
+        for view in views[quantity.name]:
+            if view.numel() and view.is_floating_point() and not quantity.dtype.is_floating_point:
+                raise ValueError(f"{quantity.name} is {view.dtype}; it must hold integers")
     _refuse_further_states(entries, "_dev")
     return Saved(
         views,

@@ -142,7 +142,7 @@ void update(const Kernels& kernels, const Batch& batch, float max_gradient,
     schedule.group(index, team, workspace);
     schedule.gradients()[index].reduce(team, workspace, sink);
   });
-  ++*options.clock.updates;
+  __atomic_add_fetch(options.clock.updates, 1, __ATOMIC_RELAXED);  // other threads may train too
 }
 
 void sparse_gradient(const Kernels& kernels, const Batch& batch, float max_gradient,

@@ -1,5 +1,7 @@
 #include "ops/call.h"
 
+#include <cmath>
+
 #include "core/errors.h"
 #include "core/size_limits.h"
 
@@ -36,9 +38,7 @@ Call::Call(const BatchArguments& arguments, const Quantities& quantities)
 }
 
 const void* Call::keep(const char* name, Tensor tensor) {
-  const void* data = tensor.const_data_ptr();
-  require(reinterpret_cast<uintptr_t>(data) % tensor.element_size() == 0, name,
-          " is not aligned to its elements");
+  const void* data = aligned_address(name, tensor);
   kept_.push_back(std::move(tensor));
   return data;
 }
@@ -51,7 +51,7 @@ void Call::read_features(const Tensor& feature_tables) {
   require(1 <= count && count <= kMaxTables, "there are ", count, " features; allowed are 1 to ",
           kMaxTables);
   const Tensor packed = as_contiguous(feature_tables);
-  const auto* tables = static_cast<const int64_t*>(packed.const_data_ptr());
+  const auto* tables = static_cast<const int64_t*>(aligned_address("feature_tables", packed));
   feature_tables_.reserve(count);
   for (int64_t feature = 0; feature < count; ++feature) {
     require(0 <= tables[feature] && tables[feature] < static_cast<int64_t>(batch_.tables.size()),
@@ -143,9 +143,30 @@ void Call::set_output_gradient(const Tensor& gradient) {
 }
 
 Clock Call::clock(const Tensor& learning_rate, const Tensor& step) const {
-  return {static_cast<const double*>(
-              scalar_address("learning_rate", learning_rate, ScalarType::Double, device_)),
-          static_cast<int64_t*>(scalar_address("step", step, ScalarType::Long, device_))};
+  const Clock clock = {
+      static_cast<const double*>(
+          scalar_address("learning_rate", learning_rate, ScalarType::Double, device_)),
+      static_cast<int64_t*>(scalar_address("step", step, ScalarType::Long, device_))};
+  if (device_.is_cpu()) {  // to read a GPU's would be to wait for it
+    require(0 <= *clock.learning_rate && std::isfinite(*clock.learning_rate), "learning_rate is ",
+            *clock.learning_rate, "; allowed is [0, inf)");
+    require(0 <= *clock.updates && *clock.updates <= kMaxUpdates, "step is ", *clock.updates,
+            "; allowed are 0 to ", kMaxUpdates);
+  }
+  return clock;
+}
+
+void Call::require_ids_outside(const std::vector<Tensor>& buffers) const {
+  for (const Tensor& buffer : buffers) {
+    const auto start = reinterpret_cast<uintptr_t>(buffer.const_data_ptr());
+    const uintptr_t end = start + buffer.numel() * buffer.element_size();
+    for (const IntArray& ids : {batch_.ids.indices, batch_.ids.offsets}) {
+      const auto first = reinterpret_cast<uintptr_t>(ids.data);
+      const uintptr_t last = first + ids.size * (ids.is_64_bit ? 8 : 4);
+      require(greater(start, first) >= lesser(end, last),
+              "indices and offsets must not share memory with buffers, which this call writes");
+    }
+  }
 }
 
 }  // namespace tbe::ops

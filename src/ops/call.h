@@ -35,6 +35,9 @@ class Call {
 
   [[nodiscard]] Clock clock(const Tensor& learning_rate, const Tensor& step) const;
 
+  // Ids are checked once, so nothing may change them during the call.
+  void require_ids_outside(const std::vector<Tensor>& buffers) const;
+
  private:
   void read_features(const Tensor& feature_tables);
   IntArray read_integers(const char* name, const Tensor& tensor);

@@ -45,6 +45,7 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
              pooling_mode},
             {&rule, mode == DecayMode::kDecoupleGlobal, row_ids ? &*row_ids : nullptr});
   call.set_output_gradient(output_gradient);
+  call.require_ids_outside(buffers);
   UpdateOptions options =
       update_options(rule, parameters, mode, {weight_decay, start_iter, lower_bound}, max_norm);
   options.clock = call.clock(learning_rate, step);

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kLeadingColumns = 3;
 constexpr int64_t kColumnsPerQuantity = 3;
+constexpr int64_t kMaxColumns = kLeadingColumns + 64 * kColumnsPerQuantity;
 constexpr int64_t kNoBuffer = -1;
 
 struct Buffer {
@@ -114,7 +115,7 @@ void read_row_ids(const Tensor& row_ids, const LayoutReader& reader, std::vector
     refuse("row_ids has shape ", to_text(shape_of(row_ids)), "; it must have ", to_text(shape));
   }
   const Tensor packed = as_contiguous(row_ids);
-  const auto* places = static_cast<const int64_t*>(packed.const_data_ptr());
+  const auto* places = static_cast<const int64_t*>(aligned_address("row_ids", packed));
   for (int64_t index = 0; index < shape[0]; ++index) {
     tables[index].ids = reader.read_ids(index, places + index * shape[1], tables[index].rows);
   }
@@ -123,10 +124,9 @@ void read_row_ids(const Tensor& row_ids, const LayoutReader& reader, std::vector
 }  // namespace
 
 char* address_of(const Tensor& buffer, TorchRuntime& runtime) {
+  require_device("each of buffers", buffer, buffer.is_cpu() ? cpu_device() : runtime.device());
   void* data = buffer.data_ptr();
-  if (!buffer.is_cpu() || runtime.device().is_cpu()) {
-    require_device("each of buffers", buffer, runtime.device());
-  } else if (buffer.numel() > 0) {
+  if (buffer.is_cpu() && !runtime.device().is_cpu() && buffer.numel() > 0) {
     data = runtime.backend().address_of_host_memory(data, runtime);
     require(data != nullptr, "each of buffers must be on ", to_text(runtime.device()),
             " or in pinned host memory");
@@ -147,10 +147,12 @@ std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor&
   require(columns >= needed && (columns - kLeadingColumns) % kColumnsPerQuantity == 0,
           "tables has ", columns, " columns; this call needs ", needed,
           ", and further ones come in threes");
+  require(columns <= kMaxColumns, "tables has ", columns, " columns; allowed are at most ",
+          kMaxColumns);
 
   const LayoutReader reader(buffers, runtime);
   const Tensor layout = as_contiguous(tables);
-  const auto* values = static_cast<const int64_t*>(layout.const_data_ptr());
+  const auto* values = static_cast<const int64_t*>(aligned_address("tables", layout));
   std::vector<Table> result;
   result.reserve(count);
   for (int64_t index = 0; index < count; ++index) {

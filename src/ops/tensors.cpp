@@ -4,6 +4,23 @@
 #include "cpu/pages.h"
 
 namespace tbe::ops {
+namespace {
+
+// Offloading and FSDP shrink a tensor's storage, and leave its shape as it was.
+bool has_memory(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  int64_t last = tensor.storage_offset();
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] == 0) return true;
+    last += (sizes[axis] - 1) * strides[axis];
+  }
+  int64_t bytes = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  return last < bytes / static_cast<int64_t>(tensor.element_size());
+}
+
+}  // namespace
 
 std::string to_text(ScalarType type) {
   switch (type) {
@@ -52,8 +69,18 @@ DType float_dtype(const char* name, ScalarType type) {
 
 void require_device(const char* name, const Tensor& tensor, const Device& device) {
   require(tensor.defined(), name, " must be a tensor");
-  if (device.is_cpu() ? tensor.is_cpu() : tensor.device() == device) return;
-  refuse(name, " must be on ", to_text(device), ", not ", to_text(tensor.device()));
+  if (device.is_cpu() ? !tensor.is_cpu() : tensor.device() != device) {
+    refuse(name, " must be on ", to_text(device), ", not ", to_text(tensor.device()));
+  }
+  require(has_memory(tensor), name,
+          " must have memory for all elements, but its storage was shrunk");
+}
+
+const void* aligned_address(const char* name, const Tensor& tensor) {
+  const void* data = tensor.const_data_ptr();
+  require(reinterpret_cast<uintptr_t>(data) % tensor.element_size() == 0, name,
+          " is not aligned to its elements");
+  return data;
 }
 
 void require_rank(const char* name, const Tensor& tensor, int64_t rank) {
@@ -75,6 +102,7 @@ void* scalar_address(const char* name, const Tensor& tensor, ScalarType type,
   require_device(name, tensor, device);
   require_type(name, tensor, type);
   require(tensor.numel() == 1, name, " must have one element, not ", tensor.numel());
+  aligned_address(name, tensor);
   return tensor.mutable_data_ptr();
 }
 

@@ -25,9 +25,12 @@ Shape shape_of(const Tensor& tensor);
 Device cpu_device();
 
 DType float_dtype(const char* name, ScalarType type);
+// Also that the memory is there.
 void require_device(const char* name, const Tensor& tensor, const Device& device);
 void require_rank(const char* name, const Tensor& tensor, int64_t rank);
 void require_type(const char* name, const Tensor& tensor, ScalarType type);
+
+const void* aligned_address(const char* name, const Tensor& tensor);
 
 // The tensor itself if it is contiguous, else a copy.
 Tensor as_contiguous(const Tensor& tensor);
