@@ -1,11 +1,14 @@
 # Every target does the set-up that it needs. `make help` lists them.
 
 PYTHON := $(CURDIR)/.venv/bin/python
+UV := $(CURDIR)/build/uv/bin/uv
 PYTEST := OMP_WAIT_POLICY=passive GLOO_SOCKET_IFNAME=lo \
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 KERNEL_TESTS := $(PYTEST) -m kernels
 READY := .venv/.ready
 CUDA_ARCHITECTURES ?= 90
+SEEDS ?= 0 1 2 3 4 5 6 7 8 9
+TORCHES ?= 'torch==2.11.*' 'torch==2.14.*' torch
 SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 
 export CCACHE_BASEDIR := $(CURDIR)
@@ -17,11 +20,12 @@ PACKAGE := --target tbe_ops _native
 comma := ,
 
 .NOTPARALLEL:
-.PHONY: help configure build demo test sanitize thread-sanitize coverage planted-faults cuda-report \
-	gpu-check bench bench-scaling bench-ssd bench-torchrec lint format clean
+.PHONY: help configure build demo test test-large test-aarch64 sanitized-package sanitize fuzz \
+	thread-sanitize coverage planted-faults cuda-report gpu-check bench bench-scaling bench-ssd \
+	bench-torchrec dist check-dist lint format clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
 
 $(READY): requirements-dev.txt requirements-no-deps.txt tools/setup.sh
 	tools/setup.sh
@@ -46,16 +50,31 @@ test: build ## Run all tests, the kernels' on each instruction set and on the em
 	TBE_BACKEND=cuda-emulated $(PYTEST) -m 'kernels or emulator'
 	tools/check_cpp_example.sh build/dev
 
-SANITIZED := PYTHONPATH=$(CURDIR)/build/sanitize/package ASAN_OPTIONS=detect_leaks=0 \
+test-large: configure ## Run the tests that need minutes, or 16 GB of memory
+	cmake --build build/dev $(PACKAGE)
+	$(PYTHON) -m pytest -q -m large
+
+test-aarch64: ## Cross-compile the layers that need no torch, and test them under qemu-user
+	tools/test_aarch64.sh
+
+SANITIZED := PYTHONPATH=$(CURDIR)/build/sanitize/package:$(CURDIR)/test/python \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)"
 
-sanitize: $(READY) ## Run the kernels' tests under AddressSanitizer and UBSan, with a capped grid
+sanitized-package: $(READY)
 	$(call configure,sanitize,-DTBE_CUDA=OFF -DTBE_SANITIZE=address$(comma)undefined \
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1")
-	cmake --build build/sanitize $(PACKAGE) tbe_emulated tbe_emulator_test
+	cmake --build build/sanitize $(PACKAGE)
+
+sanitize: sanitized-package ## Run the kernels' tests under AddressSanitizer and UBSan, with a capped grid
+	cmake --build build/sanitize --target tbe_emulated tbe_emulator_test
 	build/sanitize/test/emulator/tbe_emulator_test --gtest_brief=1
 	$(SANITIZED) $(KERNEL_TESTS)
 	$(SANITIZED) TBE_BACKEND=cuda-emulated TBE_EMULATOR_SEED=1 TBE_EMULATOR_MAX_GRID=3 $(KERNEL_TESTS)
+
+fuzz: sanitized-package ## Make 10,000 fuzzed calls for each of SEEDS, under AddressSanitizer and UBSan
+	printf '%s\n' $(SEEDS) | xargs -P "$$(nproc)" -n 1 \
+		env $(SANITIZED) OMP_WAIT_POLICY=passive $(PYTHON) -m fuzz --calls 10000 --seed
 
 thread-sanitize: $(READY) ## Run the tests of the row cache and the stores under ThreadSanitizer
 	$(call configure,tsan,-DTBE_CUDA=OFF -DTBE_TORCH=OFF -DTBE_EMULATOR=OFF -DTBE_SANITIZE=thread)
@@ -98,6 +117,13 @@ bench-ssd: configure ## Time tables on SSD; ARGS=--help lists the flags
 bench-torchrec: configure ## Time a TorchRec step on two ranks, with our kernels and with FBGEMM's
 	cmake --build build/dev $(PACKAGE)
 	$(PYTHON) bench/torchrec_step.py $(ARGS)
+
+dist: $(READY) ## Build an sdist, and a wheel from it, into dist/
+	rm -rf dist
+	$(UV) build --no-build-isolation --python $(PYTHON)
+
+check-dist: ## Smoke-test the wheel of `make dist` in a new environment for each of TORCHES
+	for torch in $(TORCHES); do UV=$(UV) PYTHON=$(PYTHON) tools/check_dist.sh dist/*.whl "$$torch" || exit 1; done
 
 lint: $(READY) ## Run ruff, mypy, clang-format and clang-tidy
 	.venv/bin/ruff check

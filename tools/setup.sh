@@ -6,20 +6,7 @@ cd "$(dirname "$0")/.."
 packages=(g++ cmake ninja-build ccache libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev
   librocksdb-dev)
 python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv python3-dev)
-if command -v apt-get >/dev/null; then
-  missing=()
-  for package in "${packages[@]}"; do
-    dpkg-query -Wf '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
-  done
-  if ((${#missing[@]})); then
-    as_root=()
-    ((EUID == 0)) || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"
-  fi
-else
-  echo "No apt-get here: please install your system's equivalents of ${packages[*]}" >&2
-fi
+tools/install_packages.sh "${packages[@]}"
 
 if [[ ! -x build/uv/bin/uv ]]; then
   python3 -m venv build/uv
