@@ -1,11 +1,13 @@
 """Real processes on Gloo, on loopback. They start once, and run the scenarios sent to them."""
 
 import atexit
-import multiprocessing
+import faulthandler
+import multiprocessing.connection
 import os
 import tempfile
 import traceback
 import warnings
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -35,12 +37,30 @@ def on_ranks(size, scenario, *arguments):
     while len(results) < size:
         waiting = [pipe for pipe in pipes if pipe not in results]
         ready = multiprocessing.connection.wait(waiting, 3 * COLLECTIVE_TIMEOUT.seconds)
-        failure, result = ready[0].recv() if ready else ("the ranks hang", None)
+        try:
+            failure, result = ready[0].recv() if ready else ("the ranks hang", None)
+        except EOFError:
+            failure = "a rank has died"
         if failure:
             _stop()  # the others may be waiting in a collective
             pytest.fail(failure, pytrace=False)
         results[ready[0]] = result
     return [results[pipe] for pipe in pipes]
+
+
+@contextmanager
+def counting_bytes(world):
+    """Yields a list with the bytes that this rank sends to others in each all-to-all."""
+    sent, all_to_all = [], dist.all_to_all_single
+
+    def counted(output, data, receive_sizes, send_sizes, group):
+        row_bytes = data.nbytes // max(len(data), 1)
+        sent.append((sum(send_sizes) - send_sizes[world.rank]) * row_bytes)
+        all_to_all(output, data, receive_sizes, send_sizes, group)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_to_all_single", counted)
+        yield sent
 
 
 _pool = []
@@ -72,6 +92,7 @@ def _stop():
 
 def _serve(rank, meeting_point, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    faulthandler.enable()
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", f"file://{meeting_point}", COLLECTIVE_TIMEOUT, world_size=PROCESSES, rank=rank

@@ -1,16 +1,14 @@
 """reshard() changes where rows lie, and nothing else."""
 
 import random
-from contextlib import contextmanager
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from harness import assert_close, assert_same_bits
 from lockstep import ADAM_WITH_DECAY, GLOBAL_DECAY
-from ranks import on_ranks
+from ranks import counting_bytes, on_ranks
 from sharded_runs import KINDS, NAMES, Twins, local_tensors
 from torch_tbe import OptimType, SparseType
 from torch_tbe.distributed import (
@@ -129,21 +127,6 @@ def rowwise_state_by_columns(world):
 
 def test_a_rowwise_state_is_averaged_when_columns_join_and_copied_when_they_part():
     on_ranks(3, rowwise_state_by_columns)
-
-
-@contextmanager
-def counting_bytes(world):
-    """Yields a list with the bytes that this rank sends to others in each all-to-all."""
-    sent, all_to_all = [], dist.all_to_all_single
-
-    def counted(output, data, receive_sizes, send_sizes, group):
-        row_bytes = data.nbytes // max(len(data), 1)
-        sent.append((sum(send_sizes) - send_sizes[world.rank]) * row_bytes)
-        all_to_all(output, data, receive_sizes, send_sizes, group)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dist, "all_to_all_single", counted)
-        yield sent
 
 
 def peak_bytes_of(call):

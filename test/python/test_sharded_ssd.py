@@ -11,9 +11,9 @@ import torch.distributed.checkpoint as dcp
 
 from harness import assert_close, with_hyper_parameters
 from lockstep import ADAM_WITH_DECAY
-from ranks import on_ranks
+from ranks import counting_bytes, on_ranks
 from sharded_runs import ID_RANGE, KINDS, TABLES, Twins, on_ssd, raw_ids
-from test_resharding import METADATA_BYTES, STATEFUL, counting_bytes, random_plan
+from test_resharding import METADATA_BYTES, STATEFUL, random_plan
 from test_sharded_checkpoints import ALONE, Job, resuming, saving
 from torch_tbe import pack_bags
 from torch_tbe.distributed import (

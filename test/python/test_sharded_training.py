@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from batches import uniform
 from harness import FUSED_OPTIMIZERS, assert_close, assert_same_bits, with_hyper_parameters
 from lockstep import ADAM_WITH_DECAY, GLOBAL_DECAY, run_python
-from ranks import PROCESSES, World, on_ranks
-from reference import STATES
+from ranks import PROCESSES, World, counting_bytes, on_ranks
+from reference import STATES, Reference
 from sharded_runs import KINDS, NAMES, TABLES, Twins, local_tensors
 from test_docs import BLOCK, ROOT
-from torch_tbe import OptimType, SparseType, TableBatchedEmbeddingBags, pack_bags
+from torch_tbe import OptimType, PoolingMode, SparseType, TableBatchedEmbeddingBags, pack_bags
 from torch_tbe.distributed import (
     ColumnWise,
     Replicated,
@@ -22,7 +23,7 @@ from torch_tbe.distributed import (
     Table,
     TableWise,
 )
-from torch_tbe.distributed._channels import _sorted_places
+from torch_tbe.distributed._row_cuts import _sorted_places
 from torch_tbe.optim import SparseOptimizer
 
 # Those whose update of a column does not depend on the others.
@@ -55,6 +56,45 @@ def test_training_equals_the_single_module(size, kind):
     assert kind != "table-wise" or shard_counts[-1] == 0
 
 
+def leaving_a_rank_out(world, kind):
+    plan = dict.fromkeys(NAMES, kind(range(world.size - 1)))
+    Twins(world, plan, optimizer=OptimType.ADAM).fill().train(range(3), weighted=True)
+
+
+@pytest.mark.parametrize("kind", [RowWise, ColumnWise])
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_so_it_does_with_a_rank_that_holds_no_shard(size, kind):
+    on_ranks(size, leaving_a_rank_out, kind)
+
+
+def bags_of_length(world, length):
+    """Returns how many rows of gradient this rank sends for its 2 x 30 bags."""
+    tables = [Table("t", 50, 4, ["a", "b"], pooling=PoolingMode.MEAN)]
+    options = with_hyper_parameters({"optimizer": OptimType.EXACT_ADAGRAD})
+    bags = ShardedEmbeddingBags(tables, options, {"t": RowWise()}, process_group=world.group)
+    torch.manual_seed(0)
+    bags.load_pretrained("t", first := uniform(50, 4))
+    reference = Reference(
+        [first], feature_table_map=[0, 0], pooling_mode=PoolingMode.MEAN, **options
+    )
+    ids, gradients = torch.randint(50, [2, world.size, 30, length]), uniform(world.size, 30, 8)
+    expected = reference.forward(*pack_bags(list(ids.flatten(1, 2))))
+    reference.backward(expected, gradients.flatten(0, 1) / world.size)
+
+    output = bags(*pack_bags(list(ids[:, world.rank])))
+    assert_close(output, expected.output.view_as(gradients)[world.rank])
+    with counting_bytes(world) as sent:
+        output.backward(gradients[world.rank])
+    shard = bags.local_shard("t")
+    assert_close(shard.weights, reference.weights[0][shard.rows, :])
+    return sum(sent) // (4 * 4)
+
+
+def test_row_wise_shards_exchange_single_rows_or_partial_sums_whichever_are_fewer():
+    assert all(0 < rows < 60 for rows in on_ranks(4, bags_of_length, 1))
+    assert on_ranks(4, bags_of_length, 9) == [3 * 60] * 4
+
+
 def running_the_manual(world, directory):
     page = (ROOT / "docs" / "distributed.md").read_text()
     with pytest.MonkeyPatch.context() as patch:
@@ -72,7 +112,7 @@ def with_options(world, kind, options):
     twins.train(range(5), weighted=True)
     for module in twins.bags, *twins.singles.values():
         module.eval()
-    with torch.no_grad():
+    with torch.inference_mode():
         twins.step(5)
     for module in twins.bags, *twins.singles.values():
         module.apply_pending_weight_decay()
@@ -157,7 +197,6 @@ def frozen(world, kind):
     for single in twins.singles.values():
         single.freeze()
     twins.train([4], weighted=True)
-    assert not twins.bags(**twins.arguments(twins.draw(5))).pooled.requires_grad
     twins.bags.unfreeze("word")
     twins.singles["word"].unfreeze()
     twins.train([5])
@@ -236,6 +275,9 @@ def under_ddp(world):
             optimizer.zero_grad()
     assert_close(models[0].module.top, models[1].top)
     assert_close(models[0].module.scale, models[1].scale)
+    bags.freeze()  # DDP must not go on waiting for the module's parameter
+    for _ in range(2):
+        models[0](*pack_bags([[1]] * 4)).sum().backward()
     for name, whole in zip(plan, single.split_embedding_weights(), strict=True):
         if shard := bags.local_shard(name):
             assert_close(shard.weights, whole[shard.rows, :][:, shard.columns], name)

@@ -78,9 +78,10 @@ class _Planner:
         """Puts each free table where it hurts least. Names one to spread, if that is uneven."""
         used, ranks = list(self._used), {}
         for name in self.free:
-            after = [_sum(before, self._shares(self._whole[name])) for before in used]
-            rank = min(range(self._world_size), key=lambda r: sorted(after[r], reverse=True))
-            used[rank], ranks[name] = after[rank], rank
+            memory, lookups = own = self._shares(self._whole[name])
+            pains = [(max(m + memory, n + lookups), m + n) for m, n in used]
+            rank = ranks[name] = pains.index(min(pains))
+            used[rank] = _sum(used[rank], own)
 
         placements: dict[str, Placement] = {name: TableWise(rank) for name, rank in ranks.items()}
         for kind, shares in enumerate(zip(*used, strict=True)):

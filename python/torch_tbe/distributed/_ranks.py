@@ -21,6 +21,7 @@ class Ranks:
         self.rank = rank
         self.size = size
         self.group = group
+        self._scratch: dict[int, Tensor] = {}
 
     @classmethod
     def of(cls, group: Any, device: torch.device) -> "Ranks":
@@ -104,6 +105,19 @@ class Ranks:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return allocate("a message", shape, dtype, self.device)
+
+    def scratch(self, slot: int, sizes: Sequence[int]) -> Tensor:
+        """Room for floats, until that slot's next use. Fresh host pages cost as much as a copy."""
+        size = sum(sizes)
+        if self.device.type != "cpu":
+            return self.empty([size])
+        if slot not in self._scratch or len(self._scratch[slot]) < size:
+            with torch.inference_mode(False):  # or training could not write to it
+                self._scratch[slot] = self.empty([size + size // 8])
+        return self._scratch[slot][:size]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scratch": {}}
 
 
 class DeferredErrors:

@@ -12,7 +12,11 @@ from ._batch import Batch, Feature
 from ._channels import Channel, Cut
 from ._placements import Replicated
 from ._ranks import Ranks
+from ._row_cuts import cut_by_rows
 from ._shards import Request, Shards, Wanted
+
+# The two messages of floats that exist at one time.
+_AT_HOME, _AT_THE_SHARDS = range(2)
 
 
 class Route:
@@ -64,7 +68,10 @@ class Trip:
 
     def __init__(self, route: Route, batch: Batch) -> None:
         self.route = route
-        self._cuts = [channel.cut(batch, route.id_type) for _, channel in route.channels]
+        self._cuts = [
+            (cut_by_rows if channel.splits_rows else Cut)(channel, batch, route.id_type)
+            for _, channel in route.channels
+        ]
         # For each rank: the cuts that have a shard there; its bags per feature, then its ids.
         self._stops: list[list[tuple[Cut, int]]] = [[] for _ in range(route.ranks.size)]
         counts = [[0] * (route.feature_count + 1) for _ in self._stops]
@@ -96,7 +103,8 @@ class Trip:
         route, ranks = self.route, self.route.ranks
         request = self._receive_request(counts, weights)
         sums, self._backward = route.shards.look_up(request, wanted)
-        answers = ranks.exchange(sums, self._sum_sizes, self._answer_sizes)
+        room = ranks.scratch(_AT_HOME, self._answer_sizes)
+        answers = ranks.exchange(sums, self._sum_sizes, self._answer_sizes, room)
         for cut, blocks in self._by_cut(answers).items():
             cut.read_answers(blocks, [outputs[feature] for feature in cut.channel.features])
 
@@ -121,10 +129,11 @@ class Trip:
     ) -> None:
         """Updates the shards with ``factor`` times the gradients; fills in its part of the last."""
         ranks = self.route.ranks
-        message = ranks.empty([sum(self._answer_sizes)])
+        message = ranks.scratch(_AT_HOME, self._answer_sizes)
         for cut, blocks in self._by_cut(message).items():
             cut.write_gradients(blocks, [gradients[f] for f in cut.channel.features], factor)
-        per_id = self._backward(ranks.exchange(message, self._answer_sizes, self._sum_sizes))
+        room = ranks.scratch(_AT_THE_SHARDS, self._sum_sizes)
+        per_id = self._backward(ranks.exchange(message, self._answer_sizes, self._sum_sizes, room))
         if per_id is not None and weights_gradient is not None:
             per_id = ranks.exchange(per_id, self._ids_received, self._ids_sent)
             for cut, shares in self._by_cut(per_id, per_id=True).items():

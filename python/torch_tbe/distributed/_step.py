@@ -132,7 +132,7 @@ class _Step:
             )
             for trip, own in zip(trips, counts, strict=True)
         ]
-        self.needs_backward = any(any(each) for _, _, each in self._trips)
+        self.needs_backward = any(wanted)  # even if all tables are frozen: DDP awaits the anchor
 
     def forward(self) -> tuple[Tensor, ...]:
         """The pooled output, and then each sequence."""
@@ -177,6 +177,9 @@ class _Step:
     def backward(self, output_gradients: Sequence[Tensor]) -> Tensor | None:
         """Returns the gradient of the per-sample weights, if any rank wants one."""
         stepper, batch, factor = self._stepper, self.batch, self._stepper.factor
+        trips = [trip for trip, _, wanted in self._trips if any(wanted)]
+        if not trips:
+            return None
         if not stepper.is_current:
             raise RuntimeError("the tables were resharded between a lookup and its backward")
         gradients = self._per_feature(output_gradients)
@@ -187,9 +190,8 @@ class _Step:
 
         wants_result = self._wants_weights_gradient
         result = gradients[0].new_zeros(len(batch.indices)) if wants_result else None
-        for trip, _, wanted in self._trips:
-            if any(wanted):
-                trip.backward(gradients, factor, result)
+        for trip in trips:
+            trip.backward(gradients, factor, result)
         if result is None:
             return None
         if batch.feature_requires_grad is not None:
