@@ -47,7 +47,7 @@ def random_plan(generator, size, kinds=(TableWise, RowWise)):
     return {name: placement() for name in NAMES}
 
 
-def resharding_at_random(world, options, kinds=(TableWise, RowWise), piece_bytes=None):
+def resharding_at_random(world, options, kinds=(TableWise, RowWise), piece_bytes=64 << 20):
     """The outputs' gradients are given, so the two runs' tables must agree to the bit."""
     first, generator = KINDS["row-wise"](world.size), random.Random(world.size)
     moving, staying = (Twins(world, first, **options).fill() for _ in range(2))
@@ -164,7 +164,7 @@ def measured_reshard(world, piece_bytes):
     return sent, peak
 
 
-@pytest.mark.parametrize("piece_bytes", [None, 1 << 20])
+@pytest.mark.parametrize("piece_bytes", [64 << 20, 1 << 20])
 def test_only_moved_shards_travel_and_memory_is_bounded(piece_bytes):
     table = ROWS * ROW_BYTES
     expected = [(table * 3 // 2, table // 2), (table // 2, table), (table // 2, table)]
@@ -172,7 +172,7 @@ def test_only_moved_shards_travel_and_memory_is_bounded(piece_bytes):
     for rank, ((calls, peak), (sends, receives)) in enumerate(zip(results, expected, strict=True)):
         print(f"rank {rank}: moves {sends} out, {receives} in; sent {sum(calls)}; peak {peak}")
         assert 0 <= sum(calls) - sends < METADATA_BYTES
-        if piece_bytes is None:
+        if piece_bytes > sends:
             assert max(calls) == sends  # in one all-to-all
             assert receives <= peak < receives + (sends + receives) + METADATA_BYTES
         else:

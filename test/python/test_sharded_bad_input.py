@@ -155,6 +155,7 @@ DRAM = {"backend_type": 1}
         ({"tables": one(weight_init_min=1)}, "no finite range"),
         ({"tables": one(fused_params={"output_dtype": "fp16"})}, "holds for all tables"),
         ({"fused_params": {"pooling_mode": 1}}, "use Table's pooling"),
+        ({"fused_params": ["adam"]}, "must be a dict"),
         ({"fused_params": {"lr": 1}}, "table 't': unknown hyper-parameter 'lr'"),
         ({"fused_params": {"cache_bytes": 1}}, "cache_bytes is for SSD tables"),
         ({"fused_params": DRAM, "plan": {"t": Replicated()}}, "is Replicated; allowed for SSD"),

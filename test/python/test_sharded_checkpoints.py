@@ -17,7 +17,9 @@ from torch_tbe import OptimType, TableBatchedEmbeddingBags
 from torch_tbe.distributed import (
     ColumnWise,
     RowWise,
+    ShardedEmbeddingBags,
     ShardedSparseOptimizer,
+    Table,
     TableWise,
     load_checkpoint,
     load_unsharded,
@@ -240,6 +242,14 @@ def own_files(world):
 
 def test_a_ranks_own_state_dict_loads_under_the_same_plan():
     on_ranks(2, own_files)
+
+
+def test_a_table_may_have_the_name_of_a_key(tmp_path):
+    tables = [Table("embedding_bags", 3, 2), Table("weight", 3, 2)]
+    first, second = (ShardedEmbeddingBags(tables, {"optimizer": OptimType.ADAM}) for _ in range(2))
+    save_checkpoint({"bags": first, "optimizer": first.fused_optimizer}, tmp_path)
+    load_checkpoint({"bags": second, "optimizer": second.fused_optimizer}, tmp_path)
+    assert_same_bits(local_tensors(second), local_tensors(first))
 
 
 def test_a_copy_trains_on_by_itself():

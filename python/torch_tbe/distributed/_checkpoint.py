@@ -14,17 +14,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._tables import Tables
 from ..optim._base import OptimizerView
 from ..optim._combined import prepare_optimizer_load, save_optimizer
-from ..ssd import SSDTableBatchedEmbeddingBags
 from . import _shards, _state_dict
-from ._memory import describe_rule
 from ._ranks import Ranks
 from ._reader import Reader, raising_plain_errors
-from ._stored import describe_stored
+from ._shards import Shards
 from ._stored_move import deliver
-from ._values import Placeholder, ShardedValues, StoredValues, write_records
+from ._values import Placeholder, ShardedValues, StoredValues
 
 
 class _Leaf(NamedTuple):
@@ -136,25 +133,31 @@ def _is_container(value: Any) -> bool:
 
 def _module_prefix(leaf: _Leaf) -> str | None:
     """If the leaf is a sharded module's table, what that module's keys begin with."""
-    prefix, found, _ = str(leaf.key).rpartition(f"{_state_dict.TABLES_KEY}.")
-    return prefix if found and isinstance(leaf.value, Placeholder) else None
+    start, *table_and_quantity = str(leaf.key).rsplit(".", 2)
+    is_table = isinstance(leaf.value, Placeholder) and len(table_and_quantity) == 2
+    return start.removesuffix(_state_dict.TABLES_KEY) if is_table else None
+
+
+def _sharded_modules(leaves: Mapping[str, _Leaf]) -> list[tuple[list[Shards], dict[str, Any]]]:
+    """The groups and the entries of each sharded module that the leaves have."""
+    modules: dict[tuple[int, str], tuple[list[Shards], dict[str, Any]]] = {}
+    for leaf in leaves.values():
+        if (prefix := _module_prefix(leaf)) is not None:
+            if (place := (id(leaf.parent), prefix)) not in modules:
+                modules[place] = [], _state_dict.own_entries(leaf.parent, prefix)
+            if leaf.value.shards not in modules[place][0]:
+                modules[place][0].append(leaf.value.shards)
+    return list(modules.values())
 
 
 def _load_and_check_headers(
     reader: Reader, state: Mapping[str, Any], dicts: dict[str, Any], leaves: dict[str, _Leaf]
 ) -> dict[str, Tensor]:
-    """Reads what can be read without changing ``state``, and checks it. Returns the rest."""
-    modules: dict[tuple[int, str], tuple[Any, dict[Any, None]]] = {}
-    for leaf in leaves.values():
-        if (prefix := _module_prefix(leaf)) is not None:
-            modules.setdefault((id(leaf.parent), prefix), (leaf.parent, {}))[1][
-                leaf.value.shards
-            ] = None
-    own = {at: _state_dict.own_entries(parent, at[1]) for at, (parent, _) in modules.items()}
-    scalars = {id(v) for each in own.values() for v in each.values() if type(v) is Tensor}
-
+    """Reads what can be read without changing a module, and checks it. Returns the rest."""
+    modules = _sharded_modules(leaves)
+    copies = {id(v) for _, own in modules for v in own.values() if not isinstance(v, Placeholder)}
     values = {name: leaf.value for name, leaf in leaves.items()}
-    bulk = {n: v for n, v in values.items() if isinstance(v, Tensor) and id(v) not in scalars}
+    bulk = {n: v for n, v in values.items() if isinstance(v, Tensor) and id(v) not in copies}
     headers = {n: value for n, value in values.items() if n not in bulk and n in reader}
     reader.load(headers)
     for name, value in headers.items():
@@ -163,8 +166,8 @@ def _load_and_check_headers(
     for entry in bulk.values():
         if isinstance(entry, StoredValues):
             entry.comes_from_checkpoint = True
-    for at, (_, groups) in modules.items():
-        _state_dict.prepare_load(list(groups), own[at])
+    for groups, entries in modules:
+        _state_dict.prepare_load(groups, entries)
     for name, value in state.items():
         if isinstance(value, OptimizerView):
             value._prepare_load(dicts[name])
@@ -178,61 +181,6 @@ def _load_stored(reader: Reader, name: str, entry: StoredValues) -> None:
     """Each rank reads a share of the rows, and sends them on."""
     shards, table, ranks = entry.shards, entry.table, entry.shards.ranks
     with ranks.together():
-        _erase_all(shards.module, table)
+        del shards.module.split_embedding_weights()[table][:]
     pieces = reader.records(name, ranks.rank, ranks.size)
     deliver(shards, table, shards.placements[table], pieces, _shards.PIECE_BYTES)
-
-
-def _erase_all(module: SSDTableBatchedEmbeddingBags, table: int) -> None:
-    del module.split_embedding_weights()[table][:]
-
-
-def load_unsharded(
-    module: Tables[Any],
-    directory: str | os.PathLike[str],
-    *,
-    optimizer_state: bool = False,
-    prefix: str = "",
-) -> None:
-    """Loads sharded tables into one ordinary module, by its ``table_names``. Needs no other rank.
-
-    ``optimizer_state`` also loads states, step and learning rate; an SSD module always gets them.
-    ``prefix`` chooses among several sharded modules, as in ``"model.bags"``.
-    """
-    if not isinstance(module, Tables) or module.table_names is None:
-        raise ValueError("module must be an unsharded module with table_names")
-    reader = Reader(directory)
-    prefixes, saved = reader.table_headers(module.table_names, prefix)
-    stored = module if isinstance(module, SSDTableBatchedEmbeddingBags) else None
-    clock = _state_dict.Clock.read(saved, prefixes) if optimizer_state or stored else None
-    for table, (name, at) in enumerate(zip(module.table_names, prefixes, strict=True)):
-        layout = saved.tensor(at + _state_dict.LAYOUT_KEY)
-        if clock is not None or f"{at}weight" not in reader:
-            own = describe_stored(stored, table) if stored else describe_rule(module._config)
-            _state_dict.require_layout(name, layout, own)
-
-    if stored is None:
-        _load_views(reader, module, prefixes, with_states=clock is not None)
-    else:
-        for table, at in enumerate(prefixes):
-            _erase_all(stored, table)
-            for records in reader.records(f"{at}rows", 0, 1):
-                write_records(stored._rows, table, records)
-    if clock is not None:
-        clock.store(module)
-        module._stop_decay(module.frozen_tables)
-    if stored is not None:
-        stored.flush()
-
-
-def _load_views(
-    reader: Reader, module: Tables[Tensor], prefixes: list[str], with_states: bool
-) -> None:
-    entries = {}
-    for quantity in module._quantities if with_states else [module._weights]:
-        key = _state_dict.key_of(quantity)
-        for at, view, dim in zip(prefixes, module._views(quantity), module.dims, strict=True):
-            entry = entries[at + key] = ShardedValues(view.shape, view, [0] * view.dim())
-            entry.summarises = (range(dim), dim) if quantity.per_row else None
-            reader.require(at + key, entry)
-    reader.load(entries)

@@ -114,6 +114,7 @@ class MemoryShards(Tables[Tensor]):
         super()._store_learning_rate(lr)
 
     def set_learning_rate(self, lr: float) -> None:
+        """Without the warning for unfused tables, whose optimizer keeps its rate here."""
         self._store_learning_rate(_checks.non_negative(lr, "learning_rate"))
 
     def _current_lookup(self) -> Lookup:
@@ -122,7 +123,9 @@ class MemoryShards(Tables[Tensor]):
     def look_up(self, request: Request, wanted: Wanted) -> tuple[Tensor, Backward]:
         # Each rank's bags of each feature are a feature here, so that nothing needs reordering.
         bag_counts = request.bag_counts.flatten()
-        used = bag_counts.nonzero()[:, 0] if len(request.offsets) > 1 else bag_counts[:1]
+        used = bag_counts.nonzero()[:, 0]
+        if len(used) == 0:  # the ops need a feature, and an update must still count
+            used = used.new_zeros(1)
         lookup = self._current_lookup()._replace(
             feature_tables=self._feature_tables[used % len(self._feature_tables)],
             batch_sizes=bag_counts[used].tolist(),
@@ -148,17 +151,16 @@ class MemoryShards(Tables[Tensor]):
         return lookup.run(request.ids, request.offsets, request.sample_weights), backward
 
     def _absorb(self, lookup: Lookup, batch: _gradients.Bags, is_for_replicas: bool) -> None:
+        weights = self._views(self._weights)
         if is_for_replicas:
-            replicas = _gradients.of_tables(
-                lookup, batch, self._replicas, self._views(self._weights)
-            )
+            replicas = _gradients.of_tables(lookup, batch, self._replicas, weights)
             batch = _gradients.gather(replicas, self.ranks)
             if len(self._replicas) < len(self.tensors):  # the shards' update follows, and counts
                 lookup = lookup._replace(step=lookup.step.clone())
         if self._is_fused:
             _gradients.update(lookup, batch)
             return
-        weights, tables = self._views(self._weights), batch.feature_tables.unique().tolist()
+        tables = batch.feature_tables.unique().tolist()
         for table, summed in _gradients.of_tables(lookup, batch, tables, weights).items():
             _gradients.accumulate(weights[table], summed)
         self.has_gradient = True
@@ -178,9 +180,8 @@ class MemoryShards(Tables[Tensor]):
     def local_shard(self, table: int) -> LocalShard | None:
         box, (weights, *states) = self.box(table), self.tensors[table]
         names = [state.name for state in self._config.states]
-        return (
-            LocalShard(*box, weights, dict(zip(names, states, strict=True))) if box.rows else None
-        )
+        shard = LocalShard(*box, weights, dict(zip(names, states, strict=True)))
+        return shard if box.rows else None
 
     def write_weights(self, table: int, ids: Tensor, vectors: Tensor) -> None:
         (rows, columns), weights = self.box(table), self.tensors[table][0]

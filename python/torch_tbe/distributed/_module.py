@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .. import _checks
 from .._enums import SPARSE_TYPES
 from .._optimizer import MAX_STEP
-from ..optim import CombinedOptimizer, KeyValueEmbeddingFusedOptimizer
-from . import _pretrained, _shards, _state_dict
+from ..optim import CombinedOptimizer
+from . import _pretrained, _state_dict
 from ._batch import BatchReader, Feature
 from ._memory import MemoryShards
 from ._memory_move import MemoryMove
@@ -20,7 +20,7 @@ from ._placements import Placement
 from ._plan import ShardingPlan, read_plan
 from ._planner import complete_plan
 from ._ranks import Ranks
-from ._shards import LocalShard, Shards
+from ._shards import PIECE_BYTES, LocalShard, Shards
 from ._step import Embeddings, Stepper
 from ._stored import open_stored
 from ._stored_move import StoredMove
@@ -65,7 +65,7 @@ class ShardedEmbeddingBags(nn.Module):
             ]
         self._on_ssd = open_stored([g for g in groups if g.on_ssd], self._plan, ranks, seed)
         self._groups: list[Shards] = [*self._in_memory, *self._on_ssd]
-        self._move(self._plan, _shards.PIECE_BYTES)  # a directory may be of another plan
+        self._move(self._plan, PIECE_BYTES)  # a directory may be of another plan
         self._places = {n: (g, t) for g in self._groups for t, n in enumerate(g.group.names)}
         self._features = [Feature(name, table) for table in tables for name in features_of(table)]
         self._output_dtype = groups[0].options.output_dtype
@@ -91,13 +91,8 @@ class ShardedEmbeddingBags(nn.Module):
         run = self._stepper.run
         if torch.compiler.is_compiling():
             run = torch.compiler.disable(run)  # message sizes depend on the ids
-        inputs = (
-            indices,
-            offsets,
-            per_sample_weights,
-            feature_requires_grad,
-            batch_size_per_feature,
-        )
+        sizes = batch_size_per_feature
+        inputs = indices, offsets, per_sample_weights, feature_requires_grad, sizes
         return run(self._reader, inputs, self.placeholder_autograd_tensor, self._output_dtype)
 
     @property
@@ -118,18 +113,16 @@ class ShardedEmbeddingBags(nn.Module):
     def fused_optimizer(self) -> CombinedOptimizer:
         """An optimizer for each group of tables with equal fused parameters."""
         if self._fused_optimizer is None:
-            modules = [shards.module for shards in self._groups if shards.module._is_fused]
-            if not modules:
+            optimizers = [
+                *(ShardsOptimizer(shards) for shards in self._in_memory if shards._is_fused),
+                *(shards.module.fused_optimizer for shards in self._on_ssd),
+            ]
+            if not optimizers:
                 raise ValueError("the tables' optimizer is NONE; use a ShardedSparseOptimizer")
-            self._fused_optimizer = CombinedOptimizer(
-                ShardsOptimizer(m)
-                if isinstance(m, MemoryShards)
-                else KeyValueEmbeddingFusedOptimizer(m)
-                for m in modules
-            )
+            self._fused_optimizer = CombinedOptimizer(optimizers)
         return self._fused_optimizer
 
-    def reshard(self, plan: Mapping[str, Placement], *, piece_bytes: int | None = None) -> None:
+    def reshard(self, plan: Mapping[str, Placement], *, piece_bytes: int = PIECE_BYTES) -> None:
         """Moves the tables that ``plan`` names, with their states. Call it between batches.
 
         A rank sends and receives at most ``piece_bytes`` at once. After an error, the old plan
@@ -138,8 +131,7 @@ class ShardedEmbeddingBags(nn.Module):
         ranks, groups = self._ranks, [shards.group for shards in self._groups]
         with ranks.together():
             new = {**self._plan, **read_plan(plan, groups, ranks.size)}
-            limit = _shards.PIECE_BYTES if piece_bytes is None else piece_bytes
-            limit = _checks.integer(limit, "piece_bytes", 1, 2**40)
+            limit = _checks.integer(piece_bytes, "piece_bytes", 1, 2**40)
             if any(shards.has_gradient for shards in self._in_memory):
                 raise ValueError("the tables have a gradient; reshard after the optimizer's step")
         self._require_same_plan(new, f"piece_bytes={limit}")

@@ -59,9 +59,9 @@ class Stepper:
     ) -> Tensor | Embeddings:
         may_update = anchor.requires_grad and torch.is_grad_enabled()
         step = self._begin(reader, inputs, may_update)
-        # Where another rank needs a backward, this one must take part.
-        anchor = anchor if may_update else anchor.new_empty(0).requires_grad_()
         if step.needs_backward:
+            # If only another rank needs it, this one must still take part.
+            anchor = anchor if may_update else anchor.new_empty(0).requires_grad_()
             outputs = _Lookup.apply(step, step.batch.sample_weights, anchor)
         else:
             with torch.no_grad():
@@ -124,12 +124,9 @@ class _Step:
         self._stepper = stepper
         self._is_weighted = is_weighted
         self._wants_weights_gradient = wanted.sample_weights_gradient
+        if_frozen = wanted._replace(update=False)
         self._trips = [
-            (
-                trip,
-                own,
-                wanted._replace(update=wanted.update and trip.route.shards.module._any_trainable),
-            )
+            (trip, own, wanted if trip.route.shards.module._any_trainable else if_frozen)
             for trip, own in zip(trips, counts, strict=True)
         ]
         self.needs_backward = any(wanted)  # even if all tables are frozen: DDP awaits the anchor

@@ -142,6 +142,8 @@ def _read_table(position: int, table: Table) -> Table:
 
 def _group_of(table: Table, shared: Mapping[str, Any]) -> Group:
     own = table.fused_params or {}
+    if not (isinstance(own, Mapping) and isinstance(shared, Mapping)):
+        raise ValueError("fused_params must be a dict of arguments by name")
     for name in own.keys() & _SHARED_ONLY:
         raise ValueError(f"{name} holds for all tables; set it in the module's fused_params")
     arguments = {**shared, **own}
