@@ -127,7 +127,9 @@ class StoredRows(RowCache):
             return
         with self:
             self.is_closed = True
-            del self._cache, self._slots  # waits for the reads and writes in the background
+            with contextlib.suppress(OSError):  # what failed is dropped with the rest
+                self._cache.wait()
+            del self._cache, self._slots
             self._store.close()
 
 
