@@ -35,6 +35,8 @@ struct OptimizerOptions {
   std::optional<double> max_gradient{};  // clamps the output's gradient
   bool stochastic_rounding = true;
   std::map<std::string, at::ScalarType> state_dtypes{};  // kFloat (the default) or kBFloat16
+  double ftrl_l1 = 0;
+  double ftrl_l2 = 0;
 };
 
 struct TableBatchedEmbeddingBagsOptions {

@@ -63,6 +63,7 @@ class OptimType(enum.Enum):
     LAMB = "lamb"
     PARTIAL_ROWWISE_LAMB = "partial_row_wise_lamb"
     LARS_SGD = "lars_sgd"
+    FTRL = "ftrl"
     NONE = "none"
     # No update rule has these names.
     SGD = "sgd"

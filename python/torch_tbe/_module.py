@@ -95,6 +95,8 @@ class TableBatchedEmbeddingBags(TableStorage):
         *,
         initial_accumulator_value: float = 0.0,
         optimizer_key: str | None = None,
+        ftrl_l1: float = 0.0,
+        ftrl_l2: float = 0.0,
     ) -> None:
         refuse_unsupported(locals())
         specs, device = _specs.read_specs(embedding_specs, device)
@@ -121,6 +123,8 @@ class TableBatchedEmbeddingBags(TableStorage):
             eta=eta,
             beta1=beta1,
             beta2=beta2,
+            ftrl_l1=ftrl_l1,
+            ftrl_l2=ftrl_l2,
             weight_decay=weight_decay,
             max_norm=max_norm,
         )

@@ -20,6 +20,8 @@ DEFAULTS = {
     "eta": 0.001,
     "beta1": 0.9,
     "beta2": 0.999,
+    "ftrl_l1": 0.0,
+    "ftrl_l2": 0.0,
     "weight_decay": 0.0,
     "max_norm": 0.0,
     "start_iter": 0,

@@ -6,6 +6,7 @@
 
 #include "core/rules/adagrad.h"
 #include "core/rules/adam.h"
+#include "core/rules/ftrl.h"
 #include "core/rules/lamb.h"
 #include "core/rules/lars.h"
 #include "core/rules/sgd.h"
@@ -31,7 +32,7 @@ struct RuleList {
 
 // A new rule joins here.
 using UpdateRules = RuleList<Sgd, Adagrad<Per::kElement>, Adagrad<Per::kRow>, Adam<Per::kElement>,
-                             Adam<Per::kRow>, Lamb<Per::kElement>, Lamb<Per::kRow>, Lars>;
+                             Adam<Per::kRow>, Lamb<Per::kElement>, Lamb<Per::kRow>, Lars, Ftrl>;
 
 struct RuleSpec {
   int index;  // in UpdateRules

@@ -468,7 +468,7 @@ void transfer(const Module& source, Module& target) {
 TEST(Module, TrainingGoesOnFromAnArchiveWithTheSameBits) {
   std::vector<Options> cases = {with_every_kind_of_state()};
   for (const char* name : {"exact_sgd", "exact_adagrad", "exact_row_wise_adagrad", "adam", "lamb",
-                           "partial_row_wise_lamb", "lars_sgd", "none"}) {
+                           "partial_row_wise_lamb", "lars_sgd", "ftrl", "none"}) {
     cases.push_back({.optimizer = {.name = name}, .weights_dtype = at::kHalf});
   }
   for (const Options& options : cases) {

@@ -20,6 +20,7 @@ STATES = {
     "LAMB": {"momentum1": "element", "momentum2": "element"},
     "PARTIAL_ROWWISE_LAMB": {"momentum1": "element", "momentum2": "row"},
     "LARS_SGD": {"momentum1": "element"},
+    "FTRL": {"momentum1": "element", "momentum2": "element"},
     "NONE": {},
 }
 
@@ -81,6 +82,8 @@ class Reference:
         beta2=0.999,
         momentum=0.9,
         eta=0.001,
+        ftrl_l1=0.0,
+        ftrl_l2=0.0,
         initial_accumulator_value=0.0,
         weight_decay=0.0,
         weight_decay_mode=None,
@@ -98,6 +101,7 @@ class Reference:
         self.lower_bound = getattr(global_weight_decay, "lower_bound", 0.0)
         self.learning_rate, self.weight_decay, self.eps = learning_rate, weight_decay, eps
         self.beta1, self.beta2, self.momentum, self.eta = beta1, beta2, momentum, eta
+        self.ftrl_l1, self.ftrl_l2 = ftrl_l1, ftrl_l2
         self.max_gradient = max_gradient if gradient_clipping else torch.inf
         self.max_norm = max_norm
         self.states = [self._new_states(table, initial_accumulator_value) for table in self.weights]
@@ -109,6 +113,8 @@ class Reference:
         states = {
             name: table.new_full(shapes[per], value) for name, per in STATES[self.optimizer].items()
         }
+        if self.optimizer == "FTRL":
+            states["momentum1"].zero_()  # only the sum of squares starts at the value
         if self.decay_mode == "DECOUPLE_GLOBAL":
             states["prev_iter"] = torch.zeros(len(table), dtype=torch.int64)
         return states
@@ -231,6 +237,8 @@ class Reference:
 
         if self.optimizer == "LARS_SGD":
             w, state = self._lars(w, g, lr, *state)
+        elif self.optimizer == "FTRL":
+            w, state = self._ftrl(w, g, lr, *state)
         elif self.optimizer.endswith(("ADAM", "LAMB")):
             w, state = self._adam_or_lamb(w, g, lr, *state)
         else:
@@ -271,3 +279,11 @@ class Reference:
         trust = torch.where((norm(w) > 0) & (norm(g) > 0), trust, 1.0)
         m = self.momentum * m + lr * trust * (g + self.weight_decay * w)
         return w - m, [m]
+
+    def _ftrl(self, w, g, lr, z, n):
+        if self.decay_mode == "L2":
+            g = g + self.weight_decay * w
+        z = z + lr * g - ((n + g.square()).sqrt() - n.sqrt()) * w
+        n = n + g.square()
+        w = (z.sign() * lr * self.ftrl_l1 - z) / (n.sqrt() + self.eps + lr * self.ftrl_l2)
+        return torch.where(z.abs() <= lr * self.ftrl_l1, 0.0, w), [z, n]

@@ -11,7 +11,12 @@ from torch_tbe import CacheAlgorithm, OptimType, PoolingMode, SparseType
 
 pytestmark = pytest.mark.kernels
 
-WITHOUT_GLOBAL_DECAY = [OptimType.LAMB, OptimType.PARTIAL_ROWWISE_LAMB, OptimType.LARS_SGD]
+WITHOUT_GLOBAL_DECAY = [
+    OptimType.LAMB,
+    OptimType.PARTIAL_ROWWISE_LAMB,
+    OptimType.LARS_SGD,
+    OptimType.FTRL,
+]
 
 
 def prefetch(module, batch):

@@ -113,7 +113,27 @@ def test_max_norm_leaves_a_row_of_zeros():
     CheckedModule([(2, 4)], torch.zeros, max_norm=1.0).step(batch_of([[0]]), torch.zeros)
 
 
-@pytest.mark.parametrize("optimizer", ADAGRADS)
+def test_ftrl_without_regularisation_is_torchs_adagrad():
+    module = make_module([(1, 12)], torch.zeros, optimizer=OptimType.FTRL, ftrl_l1=0, ftrl_l2=0)
+    weights = torch.zeros(1, 12, requires_grad=True)
+    adagrad = torch.optim.Adagrad([weights], lr=0.1, eps=0.1)
+    for _ in range(10):
+        weights.grad = uniform(1, 12)
+        adagrad.step()
+        run_step(module, batch_of([[0]]), lambda *_: weights.grad)
+    torch.testing.assert_close(snapshot(module)[0], weights.detach())
+
+
+def test_ftrl_makes_small_weights_exactly_zero():
+    """By the paper: z = g, and w = -(z - sign(z) l1) / ((beta + |g|) / rate + l2) if |z| > l1."""
+    module = make_module([(1, 4)], torch.zeros, optimizer=OptimType.FTRL)
+    run_step(module, batch_of([[0]]), lambda *_: torch.tensor([[0.25, -0.25, 0.9, -1.9]]))
+    weights = snapshot(module)[0][0]
+    assert weights[:2].tolist() == [0, 0]
+    torch.testing.assert_close(weights[2:], torch.tensor([-0.6 / 10.5, 1.6 / 20.5]))
+
+
+@pytest.mark.parametrize("optimizer", [*ADAGRADS, OptimType.FTRL])
 def test_initial_accumulator_value(optimizer):
     checked = CheckedModule(TABLES, optimizer=optimizer, initial_accumulator_value=0.3)
     checked.check_tables()

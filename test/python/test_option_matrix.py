@@ -35,6 +35,7 @@ ACCEPTED_MODES = {
     OptimType.LAMB: [NONE, DECOUPLE],
     OptimType.PARTIAL_ROWWISE_LAMB: [NONE, DECOUPLE],
     OptimType.LARS_SGD: [NONE, L2],
+    OptimType.FTRL: [NONE, L2],
     OptimType.NONE: [NONE],
 }
 PAIRINGS = list(product([*FUSED_OPTIMIZERS, OptimType.NONE], DECAY_MODES))

@@ -28,7 +28,7 @@ AT = EmbeddingLocation
 
 def rounding_module(optimizer, seed):
     torch.manual_seed(seed)
-    takes_global_decay = "LAMB" not in optimizer.name and optimizer != OptimType.LARS_SGD
+    takes_global_decay = "LAMB" not in optimizer.name and optimizer.name not in ("LARS_SGD", "FTRL")
     decay = GLOBAL_DECAY if takes_global_decay else {"weight_decay": 0.5}
     return make_module(TABLES, optimizer=optimizer, weights_precision=SparseType.FP16, **decay)
 

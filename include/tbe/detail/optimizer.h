@@ -18,11 +18,9 @@ inline RuleDeclaration rule_of(const OptimizerOptions& options) {
 }
 
 inline std::map<std::string, double> hyper_parameters(const OptimizerOptions& options) {
-  return {{"eps", options.eps},
-          {"beta1", options.beta1},
-          {"beta2", options.beta2},
-          {"eta", options.eta},
-          {"momentum", options.momentum}};
+  return {{"eps", options.eps},        {"beta1", options.beta1},       {"beta2", options.beta2},
+          {"eta", options.eta},        {"momentum", options.momentum}, {"ftrl_l1", options.ftrl_l1},
+          {"ftrl_l2", options.ftrl_l2}};
 }
 
 inline void refuse_unused(const OptimizerOptions& options, const RuleDeclaration& rule) {
