@@ -155,6 +155,32 @@ def training_once(world, directory, placement):
     return before.tolist(), after
 
 
+def left_with_copies(world, directory):
+    def fail(*_):
+        raise OSError("the disk is gone")
+
+    bags = raw_table(world, RowWise(), ssd_storage_directory=directory / "tables")
+    bags(*BATCH).sum().backward()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch_tbe.distributed._directory.Directory.write", fail)
+        with pytest.warns(match="are left here"), pytest.raises(OSError, match="is gone"):
+            bags.reshard({"t": TableWise(0)})
+    with_copies = row_count(bags, "t")
+    bags(*BATCH).sum().backward()  # the copies are out of date now
+    trained = bags(*BATCH).detach()
+    save_checkpoint({"bags": bags}, directory / "saved", process_group=world.group)
+    bags.reshard({"t": TableWise(1)})
+    assert torch.equal(bags(*BATCH), trained)
+    bags.close()
+    return with_copies
+
+
+def test_copies_from_a_reshard_that_was_cut_short_are_neither_moved_nor_saved(tmp_path):
+    assert on_ranks(2, left_with_copies, tmp_path)[0] == 50
+    saved = dcp.FileSystemReader(tmp_path / "saved").read_metadata().state_dict_metadata
+    assert saved["bags.embedding_bags.t.rows"].size[0] == 50
+
+
 def refused(world, directory, message):
     with pytest.raises(ValueError, match=message):
         raw_table(world, RowWise(), ssd_storage_directory=directory)

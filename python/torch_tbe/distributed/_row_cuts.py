@@ -104,9 +104,7 @@ class _SingleRows(_RowCut):
 
     def read_answers(self, blocks: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """The answers are a table, in which each id's place is its row."""
-        rows = allocate(
-            "a message", [len(self._places) * self._dim], torch.float32, blocks[0].device
-        )
+        rows = allocate("a message", [sum(map(len, blocks))], torch.float32, blocks[0].device)
         sums = _library.lookup(
             [torch.cat(list(blocks), out=rows)],
             description([[len(self._places), self._dim, False, 0, 0, self._dim]]),
