@@ -47,7 +47,7 @@ def check_training(module, forward=None) -> None:
     module.split_embedding_weights()[0][:] = bag.weight.detach()
     for _ in range(3):
         batch, gradient = (torch.randint(ROWS, [24]), torch.arange(0, 25, 3)), torch.randn(8, DIM)
-        actual, expected = (forward or module)(*batch), bag(*batch)
+        actual, expected = (module if forward is None else forward)(*batch), bag(*batch)
         torch.testing.assert_close(actual, expected)
         optimizer.zero_grad()
         torch.autograd.backward([actual, expected], [gradient, gradient])
