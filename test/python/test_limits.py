@@ -1,5 +1,6 @@
 """The limits in docs/semantics.md: what is within them works, and what is beyond is refused."""
 
+import gc
 import re
 import resource
 
@@ -55,6 +56,13 @@ def test_an_output_too_large_for_memory_is_refused_with_its_size():
     with pytest.raises(RuntimeError, match=r"allocate \d{13} bytes|out of memory"):
         module(offsets[:0], offsets)
     assert_same_bits(snapshot(module), before)
+
+
+@pytest.fixture(autouse=True)
+def _free_large_tables(request):
+    """A reference cycle may still hold an earlier test's gigabytes."""
+    if request.node.get_closest_marker("large"):
+        gc.collect()
 
 
 @pytest.mark.large
