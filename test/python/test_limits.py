@@ -3,6 +3,7 @@
 import gc
 import re
 import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -136,8 +137,9 @@ def test_an_output_of_more_than_2_31_elements(layout):
 
 
 def resident_bytes():
-    with open("/proc/self/statm") as sizes:
-        return int(sizes.read().split()[1]) * resource.getpagesize()
+    """Without mapped files: the system may drop their pages, which would hide a leak."""
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - shared) * resource.getpagesize()
 
 
 @pytest.mark.large
@@ -148,18 +150,18 @@ def test_100_000_steps_take_no_more_memory(kind, tmp_path):
     is_sparse = kind == "sparse gradient"
     options = {"optimizer": OptimType.NONE} if is_sparse else {}
     module = make_kind("in memory" if is_sparse else kind, tables, tmp_path, **options)
-    batches = [random_batch([500, 100], size % 20, weighted=size % 2) for size in range(100)]
+    batches = [random_batch([500, 100], n % 20, weighted=n % 2).arguments() for n in range(100)]
 
     def train(steps):
         for step in range(steps):
             module.zero_grad()
-            output = module(**batches[step % len(batches)].arguments())
+            output = module(**batches[step % len(batches)])
             if step % 7:  # the others are dropped without a backward
                 output.sum().backward()
             if step % 1000 == 0:
                 module.flush()
 
-    train(20_000)
+    train(10_000)
     before = resident_bytes()
     train(100_000)
     growth = resident_bytes() - before
