@@ -5,7 +5,7 @@ import random
 import torch
 
 from batches import random_batch
-from torch_tbe import OptimType, WeightDecayMode
+from torch_tbe._rules import rule_of
 
 FLOAT_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -22,16 +22,7 @@ def table_shapes(equal_dims):
 
 
 def decay_mode(optimizer):
-    names = ["NONE", "L2", "DECOUPLE", "DECOUPLE_GLOBAL"]
-    if optimizer == OptimType.NONE:
-        names = ["NONE"]
-    elif optimizer == OptimType.LARS_SGD:
-        names = ["NONE", "L2"]
-    elif optimizer.name.endswith("LAMB"):
-        names = ["NONE", "DECOUPLE"]
-    elif optimizer.name.endswith("ADAM"):
-        names.remove("L2")
-    return WeightDecayMode[random.choice(names)]
+    return random.choice(rule_of(optimizer).decay_modes)
 
 
 def batch(feature_rows, pooled, most_bags=4):

@@ -5,7 +5,7 @@ Arguments that make no sense raise here, so an op that accepts them fails the fu
 
 import torch
 
-from harness import assert_close, assert_same_bits
+from harness import HYPER_PARAMETERS, assert_close, assert_same_bits
 from reference import STATES, Reference
 from torch_tbe import (
     BoundsCheckMode,
@@ -17,17 +17,11 @@ from torch_tbe import (
 
 from .spoil import has_memory, is_bad_number
 
-_ADAM = ["eps", "beta1", "beta2"]
+# The ops' `parameters`, which the harness lists in their order for all optimizers but one.
 PARAMETERS = {
-    "EXACT_SGD": [],
-    "EXACT_ADAGRAD": ["eps"],
-    "EXACT_ROWWISE_ADAGRAD": ["eps"],
-    "ADAM": _ADAM,
-    "PARTIAL_ROWWISE_ADAM": _ADAM,
-    "LAMB": _ADAM,
-    "PARTIAL_ROWWISE_LAMB": _ADAM,
-    "LARS_SGD": ["eta", "momentum"],
-}
+    optimizer.name: [name for name in values if name != "learning_rate"]
+    for optimizer, values in HYPER_PARAMETERS.items()
+} | {"LARS_SGD": ["eta", "momentum"]}
 _CONSTANTS = ["parameters", "max_norm", "weight_decay", "lower_bound", "learning_rate", "step"]
 
 
@@ -103,9 +97,7 @@ class OpOracle:
             gradient_clipping=get("max_gradient") is not None,
             max_gradient=min([*_numbers(get("max_gradient")), 1e9]),
             max_norm=get("max_norm", 0.0),
-            **dict(
-                zip(PARAMETERS.get(self.optimizer.name, []), get("parameters", []), strict=True)
-            ),
+            **dict(zip(PARAMETERS[self.optimizer.name], get("parameters", []), strict=True)),
         )
         if get("step") is not None:
             reference.updates, reference.learning_rate = (
