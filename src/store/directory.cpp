@@ -23,8 +23,8 @@ constexpr const char* kWork = "tbe-work";
 constexpr const char* kStagedWork = "tbe-work-staged";
 constexpr std::string_view kFlushPrefix = "tbe-flush-";
 
-[[noreturn]] void fail(const char* action, const fs::path& path) {
-  throw fs::filesystem_error(action, path, std::error_code(errno, std::generic_category()));
+[[noreturn]] void fail(const char* action, const fs::path& path, int error = errno) {
+  throw fs::filesystem_error(action, path, std::error_code(error, std::generic_category()));
 }
 
 void sync(const fs::path& path) {
@@ -32,11 +32,11 @@ void sync(const fs::path& path) {
   if (file < 0) fail("cannot open", path);
   const int error = ::fsync(file) == 0 ? 0 : errno;
   ::close(file);
-  if ((errno = error) != 0) fail("cannot sync", path);
+  if (error != 0) fail("cannot sync", path, error);
 }
 
 bool starts_with(const std::string& text, std::string_view prefix) {
-  return text.compare(0, prefix.size(), prefix) == 0;
+  return text.compare(0, prefix.size(), prefix) == 0;  // NOLINT(modernize-use-starts-ends-with)
 }
 
 // 0 unless the name is that of a complete flush.
@@ -101,7 +101,7 @@ void Directory::lock() {
   if (::flock(lock_, LOCK_EX | LOCK_NB) == 0) return;
   const int error = errno;
   ::close(lock_);
-  if ((errno = error) != EWOULDBLOCK) fail("cannot lock", path_ / kLockFile);
+  if (error != EWOULDBLOCK) fail("cannot lock", path_ / kLockFile, error);
   throw StoreError("the store in " + path_.string() +
                    " is already open, in this process or another; close() it there first");
 }

@@ -124,7 +124,7 @@ class RocksDbStore final : public Store {
     const rocksdb::Status status = db_->Get({}, kCommitKey, &record);
     if (!status.IsNotFound()) check(status, "read");
     const std::string label = commit_label(directory_->last_flush());
-    if (record.compare(0, label.size(), label) != 0) damaged("its last flush is incomplete");
+    if (!rocksdb::Slice(record).starts_with(label)) damaged("its last flush is incomplete");
     metadata_ = record.substr(label.size());
   }
 

@@ -28,6 +28,7 @@ STATEFUL = {
         "optimizer": OptimType.EXACT_ROWWISE_ADAGRAD,
         **GLOBAL_DECAY,
     },
+    "FTRL": {"optimizer": OptimType.FTRL},
     "partial rowwise Adam": {"optimizer": OptimType.PARTIAL_ROWWISE_ADAM},
 }
 
