@@ -86,6 +86,7 @@ class RowCache:
         self._limits = options.size.limits(self._demands)
         self._lock = threading.RLock()
         self._process = os.getpid()
+        self.moves = 0  # of the slots or of what lies behind them
         self._open(device)
 
     def _open(self, device: torch.device) -> None:
@@ -190,6 +191,7 @@ class RowCache:
             with self:
                 self.empty()
                 self._open(device)
+                self.moves += 1
 
     def stats(self) -> CacheStats:
         with self:
@@ -203,7 +205,7 @@ class Stay:
         self, cache: RowCache, lookup: Lookup, trainable: bytes, pins: bool, writes: bool
     ) -> None:
         self._cache = cache
-        self._slots = cache._slots
+        self._moves = cache.moves
         self._lookup = lookup
         self._trainable = trainable
         self._pins = pins
@@ -212,6 +214,7 @@ class Stay:
 
     def forward(self, indices: Tensor, offsets: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
         with self._cache:
+            self._cache._slots.follow_current_stream()
             hold, slots = self._acquire(indices, offsets, self._lookup.bounds_check_mode)
             output = run(slots)
             self._cache._cache.use(hold, self._trainable if self._writes else b"")
@@ -229,8 +232,9 @@ class Stay:
         """Brings the rows back if they are not held, as in eval mode or a second backward."""
         held, self._held = self._held, None
         with self._cache:
-            if self._slots is not self._cache._slots:
-                raise RuntimeError("the module has moved to another device since this lookup")
+            if self._moves != self._cache.moves:
+                raise RuntimeError("the tables have moved, or were replaced, since this lookup")
+            self._cache._slots.follow_current_stream()
             native = self._cache._cache
             if held is None or not native.is_current(held[0]) or updates > self._writes:
                 held = self._acquire(indices, offsets, _IGNORE)
@@ -238,8 +242,6 @@ class Stay:
             return run(held[1])
 
     def _acquire(self, indices: Tensor, offsets: Tensor, mode: int) -> tuple[_native.Hold, Tensor]:
-        if indices.is_cuda:
-            self._slots.follow(torch.cuda.current_stream(indices.device))
         hold = self._cache.acquire(indices, offsets, self._lookup.batch_sizes, mode)
         if indices.numel() == 0:
             return hold, indices

@@ -98,25 +98,35 @@ class ManagedCache(RowCache):
         self._names = buffer_names(
             options.quantities, [options.specs[table] for table in options.cached_tables]
         )
+        self._bound: dict[str, Tensor] = {}
         self._addresses: list[int] = []
 
     def _prepare(self) -> None:
         addresses = [self._buffers[name].data_ptr() for name in self._names]
-        if addresses != self._addresses:
-            self._cache.wait()
-            self._bind()
-            self._addresses = addresses
+        if addresses == self._addresses:
+            return
+        if self._bound:  # the cached rows belong to those, whose memory may have moved
+            self._bind(self._bound)
+            self._cache.write_back()
+            self._cache.discard_all()
+            self.moves += 1
+        self._bind(self._buffers)
 
-    def _bind(self) -> None:
+    def _bind(self, buffers: Mapping[str, Tensor]) -> None:
         specs, cached = self._options.specs, self._options.cached_tables
         for name, quantity in zip(self._names, self._options.quantities, strict=True):
-            buffer, size = self._buffers[name], quantity.buffer_sizes(specs)[name]
+            buffer, size = buffers[name], quantity.buffer_sizes(specs)[name]
             fits = (buffer.dtype, buffer.numel()) == (quantity.dtype, size)
             if not (fits and buffer.is_cpu and buffer.is_contiguous()):
                 raise ValueError(f"{name} must be {size} contiguous {quantity.dtype} on the host")
-        views = [q.views(specs, self._buffers.__getitem__) for q in self._options.quantities]
+            _checks.dense(buffer, name)
+        bound = {name: buffers[name].detach() for name in self._names}
+        find = {**self._buffers, **bound}.__getitem__
+        views = [quantity.views(specs, find) for quantity in self._options.quantities]
         columns = [
             self.layout(table).columns(arrays) if table in cached else []
             for table, arrays in enumerate(zip(*views, strict=True))
         ]
-        self._store.bind(columns, [self._buffers[name] for name in self._names])
+        self._cache.wait()
+        self._store.bind(columns, bound)
+        self._bound, self._addresses = bound, [buffer.data_ptr() for buffer in bound.values()]

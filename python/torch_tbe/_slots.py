@@ -54,8 +54,11 @@ class Slots:
             return _native.SlotMemory.on_host(self._layouts[pool].columns(arrays), ids.data_ptr())
         return _native.SlotMemory.moved_by(_Mover(self._streams, self._layouts[pool], arrays, ids))
 
-    def follow(self, stream: torch.cuda.Stream) -> None:
+    def follow_current_stream(self) -> None:
         """Rows move on the stream of the lookups, so that they are in order with its kernels."""
+        if not self.buffers[0].is_cuda:
+            return
+        stream = torch.cuda.current_stream(self.buffers[0].device)
         if self._streams[0] not in (None, stream):
             stream.wait_stream(self._streams[0])
         self._streams[0] = stream

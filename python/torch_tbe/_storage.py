@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _checks, _managed, _specs, _state_dict
+from ._autograd import Lookup
 from ._cache import CacheOptions, RowCache
 from ._cache_size import CacheSize
 from ._enums import CacheAlgorithm
@@ -71,6 +72,13 @@ class TableStorage(Tables[Tensor]):
                 )
                 self._cache = _managed.ManagedCache(options, self._buffers, self.current_device)
             return self._cache
+
+    def _through_cache(self, lookup: Lookup) -> Lookup:
+        if type(lookup.step) is Tensor and self._buffers["weights_uvm"].is_shared():  # type: ignore[union-attr]
+            _checks.warn("MANAGED_CACHING acts as MANAGED: other processes cannot see a cache")
+            self._settle_buffers()
+            return lookup
+        return super()._through_cache(lookup)
 
     def _settle_buffers(self) -> None:
         """Afterwards the buffers hold every update, and a lookup sees what is written to them."""

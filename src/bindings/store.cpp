@@ -232,6 +232,7 @@ void bind_cache(py::module_& module) {
             self.erase(table, to_ids(ids, count), store);
           },
           Unlocked())
+      .def("commit", &RowCache::commit, Unlocked())
       .def("discard_all", &RowCache::discard_all, Unlocked())
       .def(
           "write_back", [](RowCache& self) { self.write_back(); }, Unlocked())

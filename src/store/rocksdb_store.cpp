@@ -126,6 +126,7 @@ class RocksDbStore final : public Store {
     const std::string label = commit_label(directory_->last_flush());
     if (!rocksdb::Slice(record).starts_with(label)) damaged("its last flush is incomplete");
     metadata_ = record.substr(label.size());
+    if (access == Access::kReadOnly) check(db_->VerifyChecksum(), "read");
   }
 
   std::vector<uint8_t> read(Rows& rows) override {

@@ -287,6 +287,11 @@ void RowCache::write_back() {
   backing_.wait();
 }
 
+void RowCache::commit(Store& source, const std::string& metadata) {
+  write_back();
+  backing_.enqueue([&] { source.commit(metadata); }).get();
+}
+
 // Packs some rows while those before them are written.
 void RowCache::write_back(SlotPool& pool, const Slots& dirty) {
   const auto at_once = static_cast<ptrdiff_t>(divide_up(kWriteBackBytes, pool.spec().row_bytes));

@@ -77,6 +77,7 @@ class TBE_EXPORT RowCache {
 
   // Sends all changed rows to the source.
   void write_back();
+  void commit(Store& source, const std::string& metadata);
 
   // Drops all rows with their changes.
   void discard_all();

@@ -69,7 +69,7 @@ TBE_EXPORT std::unique_ptr<Store> make_memory_store();
 
 enum class Access : uint8_t {
   kReadWrite,  // makes the directory if it is missing; one user at a time
-  kReadOnly,   // changes no file and takes no lock
+  kReadOnly,   // changes no file, takes no lock, and first checks every block
 };
 
 // Throws std::runtime_error, saying how to get RocksDB, if it is not there.

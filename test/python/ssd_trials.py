@@ -25,13 +25,19 @@ def full_disk(directory):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     module = train(make_stored(directory, **OPTIONS), range(10, 40), ROWS)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    errors = {"error": error_of(module.flush), "next_step": error_of(train, module, [39], ROWS)}
+    module.close(flush=False)
+    reopened = make_stored(directory, **OPTIONS)
+    contents(reopened)
+    return errors | {"step_while_full": reopened.get_optimizer_step()}
+
+
+def error_of(function, *arguments):
     try:
-        module.close()
+        function(*arguments)
     except OSError as error:
-        reopened = make_stored(directory, **OPTIONS)
-        contents(reopened)
-        return {"error": str(error), "step_while_full": reopened.get_optimizer_step()}
-    return {"error": "none"}
+        return str(error)
+    return "none"
 
 
 def digest(module):

@@ -225,3 +225,13 @@ def test_a_combination_refuses_other_keys_and_loads_all_or_nothing():
     with pytest.raises(ValueError, match=r"groups of \[1\] parameters, but the Adam of \[2\]"):
         CombinedOptimizer([fresh, ("dense", wider)]).load_state_dict(saved)
     assert fresh.state_dict()["step"] == 0
+
+
+def test_a_cyclic_schedule_moves_the_betas_of_a_combination():
+    modules = [make_module(TABLES, optimizer=OptimType.ADAM) for _ in range(2)]
+    combined = CombinedOptimizer([module.fused_optimizer for module in modules])
+    torch.optim.lr_scheduler.OneCycleLR(
+        combined, 0.1, total_steps=10, max_momentum=0.7, base_momentum=0.6
+    )
+    assert [group["beta1"] for group in combined.param_groups] == [0.7, 0.7]
+    assert len(combined.state) == 2 * len(TABLES)

@@ -308,7 +308,6 @@ def through_state_dict(module):
 
 
 def with_shared_buffers(module):
-    module.flush()
     module.weights_uvm.share_memory_()
     return module
 
@@ -324,6 +323,7 @@ def with_shared_buffers(module):
         lambda module: module.reset_cache_states() or module,
     ],
 )
+@pytest.mark.filterwarnings("ignore:MANAGED_CACHING acts as MANAGED")
 def test_cached_updates_go_wherever_the_module_goes(carry):
     options = {"weights_precision": SparseType.FP16}
     module = carry(train(make_cached(cache_load_factor=1, **options), range(5), ROWS))
@@ -352,6 +352,24 @@ def test_a_replaced_buffer_that_does_not_fit_is_refused():
     module.weights_uvm = torch.zeros(3)
     with pytest.raises(ValueError, match="weights_uvm must be 4400 contiguous"):
         look_up(module, random_batch(ROWS))
+
+
+def test_tables_in_shared_memory_get_every_update_at_once():
+    module = make_cached(cache_load_factor=1).share_memory()
+    as_others_see_it = module.weights_uvm.detach()
+    with pytest.warns(UserWarning, match="other processes cannot see a cache"):
+        train(module, range(3), ROWS)
+    assert torch.equal(as_others_see_it, train(make_twin(), range(3), ROWS).weights_dev.cpu())
+
+
+def test_the_cache_follows_replaced_buffers():
+    module, twin = (train(m, range(3), ROWS) for m in (make_cached(cache_sets=9), make_twin()))
+    batch = single_ids([*range(100)] * 3).arguments(DEVICE)
+    output = torch.func.functional_call(module, {"weights_uvm": torch.full([4400], 7.0)}, (), batch)
+    assert (output == 7).all()
+    with pytest.raises(RuntimeError, match="were replaced"):
+        finish(output)
+    assert_same_contents(train(module, range(9), ROWS), train(twin, range(9), ROWS))
 
 
 def test_cached_tables_refuse_export():

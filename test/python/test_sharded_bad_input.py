@@ -37,6 +37,7 @@ BAD_BATCHES = [
     (lambda a: {"per_sample_weights": torch.ones(1)}, "per_sample_weights has 1 entries"),
     (lambda a: {"feature_requires_grad": torch.ones(2)}, "has 2 entries, but needs 6"),
     (lambda a: {"feature_requires_grad": [True] * 6}, "is a list, not a tensor"),
+    (lambda a: {"per_sample_weights": a["indices"].float().to_sparse()}, "must be dense"),
     (lambda a: {"batch_size_per_feature": [1] * 6}, "needs 6 sizes that add up to 30"),
     (lambda a: {"batch_size_per_feature": [-1] * 6}, r"batch_size_per_feature\[0\] is -1"),
 ]

@@ -258,3 +258,21 @@ def test_a_copy_trains_on_by_itself():
     before = local_tensors(original)
     twins.train([1, 2])
     assert_same_bits(local_tensors(original), before)
+
+
+def test_plain_values_come_back_whole(tmp_path):
+    state = {"best": {"auc": 0.9}, "history": [{"loss": 1}, {"loss": 2}], "pair": (1, 2)}
+    save_checkpoint(state, tmp_path)
+    loaded = {"best": {}, "history": [{"loss": 0}], "pair": None}
+    load_checkpoint(loaded, tmp_path)
+    assert loaded == state
+
+
+def test_a_prefix_names_a_whole_module(tmp_path):
+    modules = {name: ShardedEmbeddingBags([Table("a", 3, 4)]) for name in ("bags", "bags2")}
+    save_checkpoint(modules, tmp_path)
+    serving = TableBatchedEmbeddingBags([(3, 4)], table_names=["a"])
+    load_unsharded(serving, tmp_path, prefix="bags")
+    assert torch.equal(
+        serving.split_embedding_weights()[0], modules["bags"].local_shard("a").weights
+    )

@@ -33,6 +33,7 @@ from torch_tbe.optim import (
     WarmupPolicy,
     WarmupStage,
 )
+from torch_tbe.ssd import BackendType
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 from torch_tbe.ssd._rows import StoredRows
 
@@ -290,3 +291,28 @@ def test_the_key_value_optimizer_of_an_unsharded_module():
     assert (other.get_learning_rate(), other.get_optimizer_step()) == (0.25, 1)
     with pytest.raises(ValueError, match="need a KeyValueEmbeddingFusedOptimizer"):
         EmbeddingFusedOptimizer(module)
+
+
+def opening_after_a_refusal(world, directory):
+    def open_tables(cache_bytes):
+        store = {"ssd_storage_directory": directory, "cache_bytes": cache_bytes}
+        return ShardedEmbeddingBags([Table("a", 9, 4)], store, process_group=world.group)
+
+    with pytest.raises(ValueError, match="cache_bytes is -1"):
+        open_tables(-world.rank)
+    open_tables(1000).close()
+
+
+def test_a_refused_construction_leaves_no_store_behind(tmp_path):
+    on_ranks(2, opening_after_a_refusal, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "store", [{}, {"backend_type": BackendType.DRAM}], ids=["memory", "stored"]
+)
+def test_pretrained_vectors_owe_no_decay(store):
+    bags = ShardedEmbeddingBags([Table("a", 3, 4)], ADAM_WITH_DECAY | store)
+    for row in [1, 2, 2, 2]:
+        bags(*pack_bags([[row]])).sum().backward()
+    bags.load_pretrained("a", torch.ones(3, 4))
+    assert (bags(*pack_bags([[0, 1, 2]])) == 1).all()

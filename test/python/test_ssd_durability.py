@@ -187,6 +187,34 @@ def test_damage_raises_and_never_gives_wrong_rows(flushed, pattern, damage):
     assert files_in(flushed) == before
 
 
+def test_a_damaged_snapshot_does_not_replace_the_last_flush(flushed, tmp_path):
+    flip_a_bit(max(flushed.glob("*/*.sst"), key=lambda path: path.stat().st_size))
+    module = train(make_stored(tmp_path / "own", **OPTIONS), range(3), ROWS)
+    with pytest.raises(OSError, match="checksum mismatch"):
+        module.load_snapshot(flushed)
+    module.close()
+    assert_same_contents(make_stored(tmp_path / "own", **OPTIONS), trained_twin(3))
+
+
+def test_the_optimizers_state_dict_cannot_rewind_the_step_alone():
+    module = train(make_stored(**OPTIONS), [0], ROWS)
+    early = module.fused_optimizer.state_dict()
+    with pytest.raises(ValueError, match=r"has step 1, but the stored rows .* step 3"):
+        train(module, [1, 2], ROWS).fused_optimizer.load_state_dict(early)
+    assert_same_contents(module, trained_twin(3))
+
+
+def test_a_frozen_decaying_table_is_restored(tmp_path):
+    modules = [train(m, range(5), ROWS) for m in (make_stored(**OPTIONS), make_stored(**OPTIONS))]
+    modules[0].snapshot(tmp_path)
+    state = modules[0].state_dict()
+    for module in modules:
+        module.freeze([0])
+    train(modules[0], range(5), ROWS).load_snapshot(tmp_path)
+    modules[0].load_state_dict(state)
+    assert_same_contents(*modules)
+
+
 def run_trial(name, directory):
     result = run_python(HERE / "ssd_trials.py", name, directory)
     assert result.returncode == 0, result.stderr
@@ -196,6 +224,7 @@ def run_trial(name, directory):
 def test_a_full_disk_raises_and_leaves_the_last_flush(flushed):
     report = run_trial("full_disk", flushed)
     assert "File too large" in report["error"]
+    assert "File too large" in report["next_step"]
     assert report["step_while_full"] == 10
     assert_same_contents(train(make_stored(flushed, **OPTIONS), [10], ROWS), trained_twin(11))
 

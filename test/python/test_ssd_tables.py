@@ -159,6 +159,7 @@ def test_deleted_rows_start_anew(place, index, left):
         ([1, -1], 0, IndexError, "id -1 at position 1"),
         ([1.0], 0, IndexError, "must be int32 or int64"),
         (torch.tensor([True]), 0, IndexError, "must be int32 or int64"),
+        (([1, 2], [0, 1]), 0, IndexError, "allowed are an integer and a slice"),
         ((1, 2, 3), 0, IndexError, "too many indices"),
         (slice(None, None, -1), 0, IndexError, "must be positive"),
         ([1, 2], torch.ones(3, 8), ValueError, r"shape \[3, 8\], but .* \[2, 8\]"),

@@ -91,6 +91,8 @@ class BatchReader:
     ) -> None:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}, not a tensor")
+        if tensor.layout != torch.strided:
+            raise ValueError(f"{name} has the layout {tensor.layout}; it must be dense")
         if tensor.dim() != 1 or tensor.dtype not in dtypes or tensor.device != self._device:
             raise ValueError(
                 f"{name} is {tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}; "

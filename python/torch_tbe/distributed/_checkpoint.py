@@ -64,6 +64,25 @@ def load_checkpoint(
     with ranks.together():
         reader, dicts = Reader(directory), _state_dicts(state)
         leaves = _flatten(dicts)
+    values = (leaf.value for leaf in leaves.values())
+    stores = [value.shards.module._rows for value in values if isinstance(value, StoredValues)]
+    try:
+        for store in stores:
+            store.is_being_loaded = True
+        _load(reader, ranks, state, dicts, leaves)
+    finally:
+        for store in stores:
+            store.is_being_loaded = False
+
+
+def _load(
+    reader: Reader,
+    ranks: Ranks,
+    state: MutableMapping[str, Any],
+    dicts: dict[str, Any],
+    leaves: dict[str, _Leaf],
+) -> None:
+    with ranks.together():
         bulk = _load_and_check_headers(reader, state, dicts, leaves)
     stored = {name: entry for name, entry in bulk.items() if isinstance(entry, StoredValues)}
     with ranks.together():
@@ -79,14 +98,16 @@ def load_checkpoint(
             elif hasattr(target, "load_state_dict"):
                 target.load_state_dict(saved)
             else:
-                state[name] = saved
+                state[name] = saved if _has_tensors(target) else saved[0]
         for module in dict.fromkeys(entry.shards.module for entry in stored.values()):
             module.flush()
 
 
 def _ranks_of(group: Any) -> Ranks:
-    is_nccl = dist.is_available() and dist.is_initialized() and dist.get_backend(group) == "nccl"
-    return Ranks.of(group, torch.device("cuda" if is_nccl else "cpu"))
+    ranks = Ranks.of(group, torch.device("cpu"))
+    if ranks.size > 1 and "cpu:" not in dist.get_backend_config(group):
+        ranks.device = torch.device("cuda")
+    return ranks
 
 
 def _unwrapped(value: Any) -> Any:
@@ -102,9 +123,16 @@ def _state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:
     def of(value: Any) -> Any:
         if isinstance(value, Optimizer):
             return save_optimizer(value)
-        return _unwrapped(value).state_dict() if hasattr(value, "load_state_dict") else value
+        if hasattr(value, "load_state_dict"):
+            return _unwrapped(value).state_dict()
+        # A tuple is stored whole. Of a dict, only the keys that it has now would be loaded.
+        return value if _has_tensors(value) else (value,)
 
     return {name: of(value) for name, value in state.items()}
+
+
+def _has_tensors(value: Any) -> bool:
+    return any(isinstance(leaf.value, Tensor) for _, leaf in _leaves([value], ""))
 
 
 def _flatten(dicts: dict[str, Any]) -> dict[str, _Leaf]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,11 @@ class Directory:
         if list(holders) != tables:
             raise ValueError(f"{self.store} holds the tables {list(holders)}, not {tables}")
         return holders
+
+    def remove(self) -> None:
+        """Undoes the making of a new store."""
+        shutil.rmtree(self.store, ignore_errors=True)
+        self._record.unlink(missing_ok=True)
 
     def write(self, holders: Holders) -> None:
         """Replaces the record at once."""

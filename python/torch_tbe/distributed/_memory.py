@@ -67,6 +67,7 @@ class MemoryShards(Tables[Tensor]):
         held = boxes(config, placement or self.placements[table], self.ranks.size)
         return held.get(self.ranks.rank, Box(range(0), range(config.dim)))
 
+    @torch.inference_mode(False)  # or the shards could not be written outside it
     def allocate(self, table: int, box: Box, first_quantity: int = 0) -> list[Tensor]:
         spec, name = spec_of(len(box.rows), len(box.columns)), self.group.tables[table].name
         return [
@@ -187,7 +188,10 @@ class MemoryShards(Tables[Tensor]):
         (rows, columns), weights = self.box(table), self.tensors[table][0]
         is_own = (ids >= rows.start) & (ids < rows.stop)
         own = vectors[is_own, columns.start : columns.stop]
-        weights[(ids[is_own] - rows.start).to(weights.device)] = own.to(weights)
+        places = (ids[is_own] - rows.start).to(weights.device)
+        weights[places] = own.to(weights)
+        if self._config.decays_globally:  # new vectors owe no decay
+            self.tensors[table][-1][places] = 0
 
     def entries(self, table: int) -> dict[str, ShardedValues]:
         config, box = self.group.tables[table], self.box(table)

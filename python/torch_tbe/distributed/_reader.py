@@ -97,9 +97,8 @@ class Reader:
     def table_headers(self, tables: Sequence[str], prefix: str) -> tuple[list[str], Entries]:
         """What each table's keys begin with, and its small entries."""
         versions = [n for n in self._saved if n.endswith(_state_dict.VERSION_KEY)]
-        modules = [
-            n.removesuffix(_state_dict.VERSION_KEY) for n in versions if n.startswith(prefix)
-        ]
+        start = f"{prefix.removesuffix('.')}." if prefix else ""
+        modules = [n.removesuffix(_state_dict.VERSION_KEY) for n in versions if n.startswith(start)]
         starts, headers = [], {}
         for table in tables:
             own = f"{_state_dict.TABLES_KEY}.{table}."

@@ -100,6 +100,8 @@ class StoredShards:
     def write_weights(self, table: int, ids: Tensor, vectors: Tensor) -> None:
         is_own = self.is_own(table, ids)
         self.module.split_embedding_weights()[table][ids[is_own]] = vectors[is_own]
+        if self.module._owes_decay():  # new vectors do not
+            self.module.split_optimizer_states()[table][-1][ids[is_own]] = 0
 
     def entries(self, table: int) -> dict[str, StoredValues]:
         return {"rows": StoredValues(self, table)}
@@ -133,6 +135,8 @@ def open_stored(
         with ranks.together():
             for group, directory, record in zip(groups, places, records, strict=True):
                 placements = [_placement(name, plan, record, ranks.size) for name in group.names]
+                if directory is not None and record is None:
+                    unless_all_open.callback(directory.remove)
                 opened.append(shards := StoredShards(group, placements, ranks, directory))
                 unless_all_open.callback(shards.module.close, flush=False)
                 if record is None:

@@ -26,6 +26,10 @@ class CombinedOptimizer(OptimizerView):
         leaves = [optimizer for _, optimizer in self.optimizers]
         if len(set(leaves)) < len(leaves):
             raise ValueError("optims holds one optimizer twice, which would step it twice")
+        # Torch's schedulers look here for what every group has.
+        for name, value in leaves[0].defaults.items() if leaves else ():
+            if all(name in leaf.defaults for leaf in leaves):
+                self.defaults[name] = value
 
     @property
     def optimizers(self) -> list[Keyed]:
@@ -57,7 +61,12 @@ class CombinedOptimizer(OptimizerView):
 
     @property
     def state(self) -> dict[Any, Any]:  # type: ignore[override]
-        return {name: state for _, member in self._members for name, state in member.state.items()}
+        """A parameter name that an earlier optimizer has gets this one's position in front."""
+        result: dict[Any, Any] = {}
+        for position, (_, optimizer) in enumerate(self.optimizers):
+            for name, state in optimizer.state.items():
+                result[f"{position}.{name}" if name in result else name] = state
+        return result
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for _, member in self._members:

@@ -30,11 +30,16 @@ class _Group(MutableMapping[str, Any]):
         return {"lr": self._module.get_learning_rate()} | {n: config.values[n] for n in names}
 
     def __getitem__(self, name: str) -> Any:
-        return self._others[name] if name in self._others else self.hyper_parameters()[name]
+        if name in self._others:
+            return self._others[name]
+        values = self.hyper_parameters()
+        return (values["beta1"], values["beta2"]) if name == "betas" else values[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "lr":
             self._module.set_learning_rate(value)
+        elif name == "betas":  # as torch's schedulers call them
+            self._module.update_hyper_parameters(dict(zip(("beta1", "beta2"), value, strict=True)))
         elif name in self._module._config.values:
             self._module.update_hyper_parameters({name: value})
         else:
@@ -68,6 +73,8 @@ class FusedOptimizer(OptimizerView):
         self._module = module
         self._group = _Group(module)
         self.defaults |= self._group.hyper_parameters()
+        if "betas" in self._group:
+            self.defaults["betas"] = self._group["betas"]
         tables = module.table_names or [f"table_{t}" for t in range(len(module.embedding_specs))]
         uses = Counter(tables)
         self._names = [
@@ -185,6 +192,8 @@ class KeyValueEmbeddingFusedOptimizer(FusedOptimizer):
     holds only the step and the hyper-parameters.
     """
 
+    _module: Any
+
     def __init__(self, module: Tables[Any]) -> None:
         super().__init__(module)
         if isinstance(module.split_embedding_weights()[0], Tensor):
@@ -192,3 +201,12 @@ class KeyValueEmbeddingFusedOptimizer(FusedOptimizer):
 
     def _saved_state(self) -> dict[str, dict[str, Any]]:
         return {name: {} for name in self._names}
+
+    def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
+        commit, step = super()._prepare_load(saved), self._module.get_optimizer_step()
+        if saved["step"] != step and not self._module._rows.is_being_loaded:
+            raise ValueError(
+                f"the state dict has step {saved['step']}, but the stored rows and their states "
+                f"are of step {step}; first load those, from a snapshot or a checkpoint"
+            )
+        return commit

@@ -132,10 +132,13 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
             for ids in self._rows.ids(table):
                 packed = self._rows.read(table, ids)
                 weights, prev_iter = (layout.unpack(packed, each) for each in quantities)
+                steps = prev_iter.clone()
                 yield weights, prev_iter
+                if torch.equal(prev_iter, steps):  # no row was owed anything
+                    continue
                 for quantity, values in zip(quantities, (weights, prev_iter), strict=True):
                     layout.pack(packed, quantity, values)
-                self._rows.write(table, ids, packed)
+                self._rows.write(table, ids, packed, is_edit=False)
 
     def prefetch(
         self,

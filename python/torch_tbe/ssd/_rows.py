@@ -46,6 +46,7 @@ class StoredRows(RowCache):
         super().__init__(options, store, initializers, device)
         self.directory = directory
         self.is_closed = False
+        self.is_being_loaded = False  # from a sharded checkpoint, which brings its own step
         self.edits = 0
         self._store = store
         self._row_bytes = [self.layout(table).bytes for table in range(len(options.specs))]
@@ -67,13 +68,13 @@ class StoredRows(RowCache):
             self._cache.read(table, *self._span(table, ids), packed.data_ptr())
         return packed
 
-    def write(self, table: int, ids: Tensor, packed: Tensor) -> None:
+    def write(self, table: int, ids: Tensor, packed: Tensor, is_edit: bool = True) -> None:
         if (packed.dtype, *packed.shape) != (torch.uint8, len(ids), self._row_bytes[table]):
             raise ValueError(f"rows of table {table} have {self._row_bytes[table]} bytes")
         packed = packed.cpu().contiguous()
         with self:
             self._cache.write(table, *self._span(table, ids), packed.data_ptr())
-            self.edits += 1
+            self.edits += is_edit
 
     def erase(self, table: int, ids: Tensor) -> None:
         with self:
@@ -102,8 +103,7 @@ class StoredRows(RowCache):
 
     def commit(self, record: str) -> None:
         with self:
-            self._cache.write_back()
-            self._store.commit(record)
+            self._cache.commit(self._store, record)
 
     def save_to(self, directory: str, record: str) -> None:
         if directory == self.directory:

@@ -1,6 +1,7 @@
 """Lazy views of stored tables."""
 
 from collections.abc import Iterator
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class RowsView:
         values = allocate(repr(self), [ids.numel(), *self.shape[1:]], self.dtype, _HOST)
         for some, target in zip(self._chunks(ids.view(-1)), self._chunks(values), strict=True):
             target.copy_(self._layout.unpack(self._rows.read(self._table, some), self._quantity))
-        return values.view(ids.shape + self.shape[1:])[(..., *columns)]
+        return values.view(ids.shape + self.shape[1:])[(slice(None),) * ids.dim() + columns]
 
     def __setitem__(self, index: Any, values: Any) -> None:
         """Creates the rows. Their other quantities keep their values, or get their first."""
@@ -103,6 +104,8 @@ class RowsView:
         rows, *columns = index if isinstance(index, tuple) and index else (index,)
         if len(columns) >= len(self.shape):
             raise IndexError(f"too many indices for {self}")
+        if columns and not isinstance(columns[0], int | slice | EllipsisType):
+            raise IndexError(f"the columns are {columns[0]!r}; allowed are an integer and a slice")
         return self._ids_of(rows), tuple(columns)
 
     def _range(self, index: slice) -> range:
