@@ -160,15 +160,18 @@ class RowCache:
             self._cache.prefetch(_integers(indices), _integers(offsets), batch_sizes)
 
     def _on_host(self, name: str, values: Tensor) -> Tensor:
-        if values.device != self._device:
+        if _checks.dense_tensor(values, name).device != self._device:
             raise ValueError(f"{name} must be on {self._device}, not {values.device}")
-        if values.dim() != 1 or values.layout != torch.strided:
-            raise ValueError(f"{name} must be 1-D and dense, not of shape {list(values.shape)}")
+        if values.dim() != 1:
+            raise ValueError(f"{name} must be 1-D, not of shape {list(values.shape)}")
         if values.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"{name} must be int32 or int64, not {values.dtype}")
         if (count := values.numel()) > _native.MAX_IDS:
             raise ValueError(f"{name} has {count} entries; allowed are at most {_native.MAX_IDS}")
-        return (values if values.is_cpu else values.cpu()).resolve_neg().contiguous()
+        values = (values if values.is_cpu else values.cpu()).resolve_neg().contiguous()
+        if values.data_ptr() % values.itemsize:
+            raise ValueError(f"{name} is not aligned to its elements")
+        return values
 
     def _explain_shortage(self, pool: int, slots: int) -> str:
         size = self._options.size

@@ -185,15 +185,19 @@ class Lookups(nn.Module):
     def _lookup(self, indices: Tensor, offsets: Tensor, sizes: BatchSizes | None) -> Lookup:
         batch_sizes: list[int] = []
         if sizes is not None:
-            if len(sizes) != len(self._feature_dims) or not (
-                0 < min(map(len, sizes)) == max(map(len, sizes))
-            ):
+            try:
+                ranks, bags = list(map(len, sizes)), list(map(sum, sizes))
+            except TypeError:
+                raise TypeError(
+                    "batch_size_per_feature_per_rank must have a list of integers for each feature"
+                ) from None
+            if len(ranks) != len(self._feature_dims) or not 0 < min(ranks) == max(ranks):
                 raise ValueError(
-                    f"batch_size_per_feature_per_rank has lists of lengths {list(map(len, sizes))};"
-                    f" each of {len(self._feature_dims)} features needs one size per rank"
+                    f"batch_size_per_feature_per_rank has lists of lengths {ranks}; "
+                    f"each of {len(self._feature_dims)} features needs one size per rank"
                 )
             batch_sizes = list(itertools.chain.from_iterable(sizes))
-            shape = [sum(map(operator.mul, map(sum, sizes), self._feature_dims))]
+            shape = [sum(map(operator.mul, bags, self._feature_dims))]
         elif self._pooling_mode == _SEQUENCE:
             shape = [indices.numel(), self._feature_dims[0]]
         else:
@@ -220,6 +224,8 @@ class Lookups(nn.Module):
         )
 
     def _feature_flags(self, flags: Tensor) -> Tensor:
+        if not self.iter.is_meta:
+            _checks.dense_tensor(flags, "feature_requires_grad")
         if flags.shape != (len(self._feature_dims),):
             raise ValueError(
                 f"feature_requires_grad has shape {list(flags.shape)}, but there are "

@@ -89,6 +89,12 @@ class TableStorage(Tables[Tensor]):
 
     def _allocate(self, device: torch.device) -> None:
         specs, scalars = self.embedding_specs, list(self._buffers)
+        if device.type == "cpu":
+            # The system grants any buffer that fits by itself, and kills whoever fills too many.
+            sizes = (
+                sum(q.buffer_sizes(specs).values()) * q.dtype.itemsize for q in self._quantities
+            )
+            allocate("this module", [sum(sizes)], torch.uint8, device)
         for quantity in self._quantities:
             for name, size in quantity.buffer_sizes(specs).items():
                 if device.type == "cuda" and _managed.is_managed(name):

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from batches import batch_of
 from harness import DEVICE, OP_ERRORS, assert_same_bits, make_module, snapshot
+from kinds import KINDS, make_kind
 from test_ops import OPS, arguments_of
-from torch_tbe import WeightDecayMode
+from torch_tbe import OptimType, TableBatchedEmbeddingBags, WeightDecayMode
 
 TABLES = [(5, 4), (3, 2)]
 
@@ -107,3 +109,47 @@ def test_rows_are_reset_only_by_vectors_of_integers(name, spoil):
     arguments[name] = spoil(arguments[name])
     with pytest.raises(ValueError, match=f"^{name} "):
         make_module(TABLES).reset_embedding_weight_momentum(**arguments)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("indices", freed),
+        ("offsets", freed),
+        ("offsets", misaligned),
+        ("feature_requires_grad", freed),
+        ("feature_requires_grad", torch.Tensor.to_sparse),
+        ("feature_requires_grad", torch.Tensor.tolist),
+        ("batch_size_per_feature_per_rank", lambda _: [1, 1]),
+        ("batch_size_per_feature_per_rank", lambda _: [[1], [None]]),
+    ],
+)
+def test_forward_names_an_argument_that_it_cannot_read(name, spoil, kind, tmp_path):
+    arguments = batch_of([[1], [2]], feature_requires_grad=torch.ones(2)).arguments()
+    with pytest.raises((*OP_ERRORS, TypeError), match=name):
+        make_kind(kind, TABLES, tmp_path)(**arguments | {name: spoil(arguments[name])})
+
+
+def test_a_stored_modules_state_dict_loads_whole_whatever_the_shapes_of_its_scalars():
+    module = make_kind("in a hash store", TABLES)
+    rate = torch.tensor([0.5], dtype=torch.float64)
+    module.load_state_dict(
+        module.state_dict() | {"iter": torch.tensor([[0]]), "learning_rate_tensor": rate}
+    )
+    assert module.get_learning_rate() == module.learning_rate_tensor.item() == 0.5
+
+
+@pytest.mark.parametrize("position", [0, 1], ids=["ids", "values"])
+def test_a_lazy_view_refuses_a_tensor_without_its_memory(position):
+    arguments = [torch.tensor([1, 2]), torch.ones(2, 4)]
+    arguments[position] = freed(arguments[position])
+    view = make_kind("in a hash store", TABLES).split_embedding_weights()[0]
+    with pytest.raises(ValueError, match="not a dense tensor with data"):
+        view[arguments[0]] = arguments[1]
+
+
+def test_the_size_of_all_buffers_is_asked_for_before_any_is_filled():
+    """Else buffers that each fit would get the process killed. 256 TiB is the weights' alone."""
+    with pytest.raises(torch.OutOfMemoryError, match=r"needs 768\.0 TiB"):
+        TableBatchedEmbeddingBags([(2**33 - 1, 8192)], optimizer=OptimType.ADAM, device="cpu")

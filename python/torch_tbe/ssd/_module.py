@@ -225,6 +225,9 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
             return
         header = (prefix + "_format_version", prefix + "_edits")
         others = {key: value for key, value in state_dict.items() if key not in header}
+        if entries:  # These are settled. Torch could still refuse a shape, and that is too late.
+            settled = ("iter", "seed", "learning_rate_tensor", "placeholder_autograd_tensor")
+            others |= {prefix + name: getattr(self, name) for name in settled}
         super()._load_from_state_dict(others, prefix, *rest)
 
     def _describe_memory(self) -> str:

@@ -53,14 +53,18 @@ class RowsView:
         """Creates the rows. Their other quantities keep their values, or get their first."""
         ids, columns = self._split(index)
         row = torch.empty(self.shape[1:], device=_HOST)[columns].shape
-        given = torch.as_tensor(values, dtype=self.dtype, device=_HOST).detach()
+        if isinstance(values, Tensor):
+            given = _checks.dense_tensor(values, "the value").detach()
+        else:
+            given = torch.as_tensor(values, dtype=self.dtype, device=_HOST)
         try:
-            given = given.expand(ids.shape + row).reshape(ids.numel(), *row)
+            given = given.expand(ids.shape + row)
         except RuntimeError:
             raise ValueError(
                 f"the values have shape {list(given.shape)}, but that part of {self} has "
                 f"{list(ids.shape + row)}"
             ) from None
+        given = given.to(_HOST, self.dtype).reshape(ids.numel(), *row)
         with self._rows:
             for some, new in zip(self._chunks(ids.view(-1)), self._chunks(given), strict=True):
                 packed = self._rows.read(self._table, some)
@@ -121,10 +125,12 @@ class RowsView:
             return torch.arange(len(span), out=ids).mul_(span.step).add_(span.start)
         if isinstance(index, int) and not 0 <= index < len(self):
             raise IndexError(f"id {index} is outside the range [0, {len(self)}) of {self._label}")
+        if index is None or isinstance(index, Tensor):
+            _checks.dense_tensor(index, "the index")
         ids = torch.as_tensor(index, device=_HOST)
         if ids.numel() > 0 and ids.dtype not in (torch.int32, torch.int64):
             raise IndexError(f"ids must be int32 or int64, not {ids.dtype}")
-        ids = ids.long().contiguous()
+        ids = allocate(f"that index of {self}", ids.shape, torch.int64, _HOST).copy_(ids)
         for position in ((ids < 0) | (ids >= len(self))).view(-1).nonzero()[:1, 0].tolist():
             raise IndexError(
                 f"id {int(ids.view(-1)[position])} at position {position} is outside the range "

@@ -10,9 +10,10 @@ from collections import Counter
 
 import torch
 
+from .module import fuzz_module
 from .ops import fuzz_op
 
-TARGETS = {"ops": fuzz_op}
+TARGETS = {"ops": fuzz_op, "module": fuzz_module}
 
 
 def run_case(target, case):
