@@ -22,7 +22,7 @@ comma := ,
 .NOTPARALLEL:
 .PHONY: help configure build demo test test-large test-aarch64 sanitized-package sanitize fuzz \
 	thread-sanitize coverage planted-faults cuda-report gpu-check bench bench-scaling bench-ssd \
-	bench-torchrec dist check-dist lint format clean
+	bench-sharded bench-torchrec dist check-dist lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
@@ -113,6 +113,10 @@ bench-scaling: configure ## What features cost, and how a step scales; and the e
 bench-ssd: configure ## Time tables on SSD; ARGS=--help lists the flags
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
 	$(PYTHON) bench/ssd.py $(ARGS)
+
+bench-sharded: configure ## Time a sharded step on two ranks against the unsharded module
+	cmake --build build/dev $(PACKAGE)
+	.venv/bin/torchrun --standalone --nproc-per-node 2 bench/sharded.py $(ARGS)
 
 bench-torchrec: configure ## Time a TorchRec step on two ranks, with our kernels and with FBGEMM's
 	cmake --build build/dev $(PACKAGE)

@@ -1,6 +1,6 @@
 """Table-batched embeddings for PyTorch, with the optimizer fused into the backward pass."""
 
-from . import optim
+from . import optim, torchrec
 from ._cache import CacheStats
 from ._enums import (
     BoundsCheckMode,
@@ -39,4 +39,5 @@ __all__ = [
     "build_info",
     "optim",
     "pack_bags",
+    "torchrec",
 ]

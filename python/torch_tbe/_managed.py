@@ -119,7 +119,7 @@ class ManagedCache(RowCache):
             fits = (buffer.dtype, buffer.numel()) == (quantity.dtype, size)
             if not (fits and buffer.is_cpu and buffer.is_contiguous()):
                 raise ValueError(f"{name} must be {size} contiguous {quantity.dtype} on the host")
-            _checks.dense(buffer, name)
+            _checks.dense_tensor(buffer, name)
         bound = {name: buffers[name].detach() for name in self._names}
         find = {**self._buffers, **bound}.__getitem__
         views = [quantity.views(specs, find) for quantity in self._options.quantities]

@@ -18,32 +18,47 @@ def apply_pending_decay(
     learning_rate: float,
     rule: RuleArguments,
     seed: int | None,
+    ids: Tensor | None = None,
 ) -> None:
     """Gives one table's rows the global weight decay that a lookup would read them with.
 
-    With a ``seed``, 16-bit rows are rounded stochastically, or a small decay would be lost.
+    With a ``seed``, 16-bit rows are rounded stochastically, or a small decay would be lost. The
+    random bits go by the rows' ``ids``, which are by default their positions.
     """
     if updates + 1 < rule.start_iter:
         return
     base = 1 - learning_rate * rule.weight_decay
-    generator = None
-    if seed is not None and weights.dtype != torch.float32:
-        generator = torch.Generator(weights.device).manual_seed(seed)
     rows_at_once = max(_ELEMENTS_AT_ONCE // weights.shape[1], 1)
-    for rows, steps in zip(weights.split(rows_at_once), prev_iter.split(rows_at_once), strict=True):
+    for first in range(0, len(weights), rows_at_once):
+        block = slice(first, first + rows_at_once)
+        rows, steps = weights[block], prev_iter[block]
         is_behind = (steps > 0) & (steps < updates)
         factor = (base ** (updates - steps).double()).clamp(min=rule.lower_bound)
         decayed = rows * torch.where(is_behind, factor, 1).float()[:, None]
-        rows.copy_(decayed if generator is None else _round(decayed, rows.dtype, generator))
+        if seed is not None and rows.dtype != torch.float32:
+            own = torch.arange(first, first + len(rows)) if ids is None else ids[block]
+            decayed = _round(decayed, rows.dtype, _draws(seed, own.to(rows.device), rows.shape[1]))
+        rows.copy_(decayed)
         steps.masked_fill_(is_behind, updates)
 
 
-def _round(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+def _draws(seed: int, ids: Tensor, dim: int) -> Tensor:
+    """A number in [0, 1) for each element of the rows, which is the same wherever they lie."""
+
+    def scramble(bits: Tensor) -> Tensor:
+        for multiplier in (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D):
+            bits = (bits ^ (bits >> 32 & 0xFFFFFFFF)) * multiplier
+        return bits
+
+    bits = scramble(scramble(ids ^ seed)[:, None] + torch.arange(dim, device=ids.device))
+    return (bits >> 40 & 0xFFFFFF) / 2**24
+
+
+def _round(values: Tensor, dtype: torch.dtype, draws: Tensor) -> Tensor:
     """To one of each value's two neighbours in ``dtype``, so that the mean is the value."""
     nearest = values.to(dtype)
     error = values - nearest
     other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
-    draws = torch.rand(values.shape, generator=generator, device=values.device)
     return torch.where(draws < error / (other.float() - nearest), other, nearest)
 
 

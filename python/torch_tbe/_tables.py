@@ -86,23 +86,25 @@ class Tables(Lookups, Generic[_View]):
         if not (tables and self._owes_decay()):
             return
         key = (int(self.seed), self.get_optimizer_step())
-        for block, (weights, prev_iter) in enumerate(self._decaying_rows(tables)):
-            seed = hash((*key, block)) if self.stochastic_rounding else None
-            self._settle_decay(weights, prev_iter, seed)
+        for table, ids, weights, prev_iter in self._decaying_rows(tables):
+            seed = hash((*key, table)) if self.stochastic_rounding else None
+            self._settle_decay(weights, prev_iter, seed, ids)
             if then_stop:
                 prev_iter.zero_()
 
     def _owes_decay(self) -> bool:
         return self._config.decays_globally and not self.iter.is_meta
 
-    def _decaying_rows(self, tables: Collection[int]) -> Iterator[tuple[Any, Any]]:
-        """The weights and ``prev_iter`` of the tables' rows, in blocks to be changed in place."""
+    def _decaying_rows(self, tables: Collection[int]) -> Iterator[tuple[int, Any, Any, Any]]:
+        """Blocks to change in place: table, ids (``None`` for all), weights and ``prev_iter``."""
         weights, prev_iters = self._views(self._weights), self._views(self._config.states[-1])
-        return ((weights[table], prev_iters[table]) for table in sorted(tables))
+        return ((table, None, weights[table], prev_iters[table]) for table in sorted(tables))
 
-    def _settle_decay(self, weights: Tensor, prev_iter: Tensor, seed: int | None) -> None:
+    def _settle_decay(
+        self, weights: Tensor, prev_iter: Tensor, seed: int | None, ids: Tensor | None = None
+    ) -> None:
         updates, rule = self.get_optimizer_step(), self._config.in_training
-        _rows.apply_pending_decay(weights, prev_iter, updates, self._learning_rate, rule, seed)
+        _rows.apply_pending_decay(weights, prev_iter, updates, self._learning_rate, rule, seed, ids)
 
     def freeze(self, tables: Iterable[int | str] | None = None) -> None:
         """Stops training the tables with these positions or names; by default, all."""

@@ -87,7 +87,7 @@ def test_arguments_have_the_same_names_order_and_defaults(method):
 @pytest.mark.parametrize("name", ENUMS.split())
 def test_enums_have_the_same_members(name):
     ours, theirs = ({m.name: m.value for m in getattr(p, name)} for p in (torch_tbe, fbgemm))
-    assert ours == theirs
+    assert ours == theirs | ({"FTRL": "ftrl"} if name == "OptimType" else {})
 
 
 def test_attributes_have_the_same_values():

@@ -123,7 +123,8 @@ def after_inference(module, batch):
     ],
 )
 def test_unusual_steps_match_the_in_memory_module(make, use):
-    modules = make(cache_sets=1, **GLOBAL_DECAY), make_twin(**GLOBAL_DECAY)
+    options = {"weights_precision": SparseType.BF16, **GLOBAL_DECAY}
+    modules = make(cache_sets=1, **options), make_twin(**options)
     batch = random_batch(ROWS)
     for module in modules:
         use(module, batch)

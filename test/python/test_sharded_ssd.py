@@ -33,7 +33,6 @@ from torch_tbe.optim import (
     WarmupPolicy,
     WarmupStage,
 )
-from torch_tbe.ssd import BackendType
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 from torch_tbe.ssd._rows import StoredRows
 
@@ -63,7 +62,7 @@ def training_and_resharding(world, tables, options):
     return count
 
 
-@pytest.mark.parametrize(("size", "optimizer"), list(zip([2, 3, 4], STATEFUL, strict=True)))
+@pytest.mark.parametrize(("size", "optimizer"), list(zip([2, 3, 2, 4], STATEFUL, strict=True)))
 def test_training_with_reshards_equals_the_single_module(size, optimizer):
     assert sum(on_ranks(size, training_and_resharding, IN_DRAM, STATEFUL[optimizer])) == 23
 
@@ -275,7 +274,7 @@ def test_a_key_in_memory_and_one_on_ssd_follow_two_schedules(tmp_path):
         assert_close(torch.tensor(moves), expected)
 
 
-def test_the_key_value_optimizer_of_an_unsharded_module():
+def test_the_key_value_optimizer_of_an_unsharded_module(tmp_path):
     def make():
         options = {"backend_type": BackendType.DRAM, "optimizer_key": "far", "learning_rate": 0.5}
         return SSDTableBatchedEmbeddingBags([(ID_RANGE, 4)], table_names=["t"], **options)
@@ -287,6 +286,9 @@ def test_the_key_value_optimizer_of_an_unsharded_module():
     assert optimizer.optimizer_key == "far"
     assert optimizer.state["t.weight"]["momentum1"][2**62] == 9
     optimizer.param_groups[0]["lr"] = 0.25
+    module.snapshot(tmp_path)
+    other.load_snapshot(tmp_path)
+    other.set_learning_rate(0.9)
     other.fused_optimizer.load_state_dict(optimizer.state_dict())
     assert (other.get_learning_rate(), other.get_optimizer_step()) == (0.25, 1)
     with pytest.raises(ValueError, match="need a KeyValueEmbeddingFusedOptimizer"):

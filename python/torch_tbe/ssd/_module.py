@@ -125,7 +125,7 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
             for table, spec in enumerate(self.embedding_specs)
         ]
 
-    def _decaying_rows(self, tables: Collection[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _decaying_rows(self, tables: Collection[int]) -> Iterator[tuple[int, Any, Any, Any]]:
         quantities = self._weights, self._config.states[-1]
         for table in sorted(tables):
             layout = self._rows.layout(table)
@@ -133,7 +133,7 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
                 packed = self._rows.read(table, ids)
                 weights, prev_iter = (layout.unpack(packed, each) for each in quantities)
                 steps = prev_iter.clone()
-                yield weights, prev_iter
+                yield table, ids, weights, prev_iter
                 if torch.equal(prev_iter, steps):  # no row was owed anything
                     continue
                 for quantity, values in zip(quantities, (weights, prev_iter), strict=True):
