@@ -24,10 +24,8 @@ from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 CPU = torch.device("cpu")
 GB = 1e9
 MOST_ROWS = 2**63 - 1
-TABLES, DIM, BAGS, LENGTH = 4, 128, 2048, 8
+TABLES, DIM, BAGS = 4, 128, 2048
 ROW_BYTES = 4 * DIM + 4
-IDS_PER_STEP = TABLES * BAGS * LENGTH
-OFFSETS = torch.arange(TABLES * BAGS + 1) * LENGTH
 
 Row = tuple[str, str]  # what was measured, and the figure
 
@@ -80,10 +78,11 @@ def _train(module: Any, batches: Iterator[Tensor], prefetch: bool, then: Any = N
     """The seconds that it takes. ``then`` stands for the rest of a model."""
     start, gradient = time.perf_counter(), torch.randn(BAGS, TABLES * DIM)
     ids = next(batches)
+    offsets = torch.arange(TABLES * BAGS + 1) * (len(ids) // (TABLES * BAGS))
     while ids is not None:
-        output, ids = module(ids, OFFSETS), next(batches, None)
+        output, ids = module(ids, offsets), next(batches, None)
         if prefetch and ids is not None:
-            module.prefetch(ids, OFFSETS)
+            module.prefetch(ids, offsets)
         if then is not None:
             then(output.detach())
         output.backward(gradient)
@@ -100,10 +99,10 @@ def _drop_from_page_cache(directory: str) -> None:
 
 
 def prefetch(arguments: argparse.Namespace) -> Iterator[Row]:
-    steps, rows = 6, 64 * BAGS * LENGTH
+    steps, rows = 10, 128 * BAGS
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
-        module = _on_disk(directory, 64 << 20)
-        every_row = (_hashed(some.repeat(TABLES)) for some in torch.arange(rows).chunk(64))
+        module = _on_disk(directory, 16 << 20)
+        every_row = (_hashed(some.repeat(TABLES)) for some in torch.arange(rows).chunk(16))
         _train(module, every_row, True)
         module.flush()
 
@@ -112,11 +111,11 @@ def prefetch(arguments: argparse.Namespace) -> Iterator[Row]:
                 for _ in range(steps):
                     if cold:
                         _drop_from_page_cache(directory)
-                    yield _hashed(torch.randint(rows, [IDS_PER_STEP]))
+                    yield _hashed(torch.randint(rows, [TABLES * BAGS]))
 
             return _train(module, batches(), ahead, then) / steps
 
-        weights = torch.randn(TABLES * DIM, 4096)
+        weights = torch.randn(TABLES * DIM, 1024)
         for cold in (False, True):
             reading = run(cold, False, None)
             others = {
@@ -135,7 +134,7 @@ def prefetch(arguments: argparse.Namespace) -> Iterator[Row]:
 
 def large(arguments: argparse.Namespace) -> Iterator[Row]:
     """Half of a batch is new rows; the others are earlier ones, by Zipf's law with exponent 1."""
-    new = BAGS * LENGTH // 2
+    new = 4 * BAGS
     steps = int(arguments.gigabytes * GB / ROW_BYTES / TABLES / new) + 1
 
     def batches() -> Iterator[Tensor]:
