@@ -24,7 +24,7 @@ REPORTED_LINES = 40
 TEST_FILES = [
     str(path.relative_to(ROOT))
     for path in sorted(ROOT.glob("test/python/test_*.py"))
-    if not any(word in path.name for word in ("fbgemm", "properties", "example"))
+    if not any(word in path.name for word in ("fbgemm", "torchrec", "properties", "example"))
 ]
 SANITIZED_FILES = [
     f"test/python/test_{name}.py" for name in ("hot_rows", "variable_batch", "bad_input")

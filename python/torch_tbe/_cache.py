@@ -65,7 +65,7 @@ class RowCache:
     ) -> None:
         specs, cached = options.specs, options.cached_tables
         dims = sorted({specs[table].dim for table in cached}, reverse=True)
-        self._options = options
+        self.options = options
         self._source = source
         self._initializers = initializers
         self._layouts = [RowLayout(dim, options.quantities) for dim in dims]
@@ -90,11 +90,11 @@ class RowCache:
         self._open(device)
 
     def _open(self, device: torch.device) -> None:
-        options = self._options
+        options = self.options
         # Slots made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             slots = Slots(self._layouts, self._limits, device)
-        self._cache = _native.RowCache(
+        self.native = _native.RowCache(
             [spec.rows for spec in options.specs],
             self._table_pools,
             list(options.feature_table_map),
@@ -106,7 +106,7 @@ class RowCache:
             self._initializers,
             self._source,
         )
-        self._slots, self._device = slots, device
+        self.slots, self._device = slots, device
         self._described: tuple[Any, ...] = (None,)
 
     def __enter__(self) -> None:
@@ -132,11 +132,11 @@ class RowCache:
         """The same lookup through the cache, which then also checks its bounds."""
         with self:
             if self._described[0] is not lookup.tables:
-                places = self._slots.describe(lookup.tables, self._table_pools, len(lookup.buffers))
+                places = self.slots.describe(lookup.tables, self._table_pools, len(lookup.buffers))
                 self._described = (lookup.tables, *places, bytes(lookup.tables[:, 2].tolist()))
             _, tables, row_ids, trainable = self._described
             return lookup._replace(
-                buffers=lookup.buffers + self._slots.buffers,
+                buffers=lookup.buffers + self.slots.buffers,
                 tables=tables,
                 bounds_check_mode=_IGNORE,
                 row_ids=row_ids,
@@ -148,7 +148,7 @@ class RowCache:
     ) -> _native.Hold:
         indices, offsets = self._on_host("indices", indices), self._on_host("offsets", offsets)
         try:
-            return self._cache.acquire(
+            return self.native.acquire(
                 _integers(indices), _integers(offsets), batch_sizes, bounds_check_mode
             )
         except _native.CacheFull as error:
@@ -157,7 +157,7 @@ class RowCache:
     def prefetch(self, indices: Tensor, offsets: Tensor, batch_sizes: list[int]) -> None:
         indices, offsets = self._on_host("indices", indices), self._on_host("offsets", offsets)
         with self:
-            self._cache.prefetch(_integers(indices), _integers(offsets), batch_sizes)
+            self.native.prefetch(_integers(indices), _integers(offsets), batch_sizes)
 
     def _on_host(self, name: str, values: Tensor) -> Tensor:
         if _checks.dense_tensor(values, name).device != self._device:
@@ -174,7 +174,7 @@ class RowCache:
         return values
 
     def _explain_shortage(self, pool: int, slots: int) -> str:
-        size = self._options.size
+        size = self.options.size
         enough = size.enough_for(self._demands, pool, slots)
         return (
             f"this batch and those that await a backward need {slots} rows of dim "
@@ -186,8 +186,8 @@ class RowCache:
     def empty(self) -> None:
         """Sends all changed rows to the source, and forgets all rows."""
         with self:
-            self._cache.write_back()
-            self._cache.discard_all()
+            self.native.write_back()
+            self.native.discard_all()
 
     def move_to(self, device: torch.device) -> None:
         if device != self._device:
@@ -198,7 +198,7 @@ class RowCache:
 
     def stats(self) -> CacheStats:
         with self:
-            return CacheStats(**self._cache.stats(), capacity=sum(self._capacities))
+            return CacheStats(**self.native.stats(), capacity=sum(self._capacities))
 
 
 class Stay:
@@ -217,10 +217,10 @@ class Stay:
 
     def forward(self, indices: Tensor, offsets: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
         with self._cache:
-            self._cache._slots.follow_current_stream()
+            self._cache.slots.follow_current_stream()
             hold, slots = self._acquire(indices, offsets, self._lookup.bounds_check_mode)
             output = run(slots)
-            self._cache._cache.use(hold, self._trainable if self._writes else b"")
+            self._cache.native.use(hold, self._trainable if self._writes else b"")
         if self._pins:
             self._held = hold, slots
         if hold.faults > 0:
@@ -237,8 +237,8 @@ class Stay:
         with self._cache:
             if self._moves != self._cache.moves:
                 raise RuntimeError("the tables have moved, or were replaced, since this lookup")
-            self._cache._slots.follow_current_stream()
-            native = self._cache._cache
+            self._cache.slots.follow_current_stream()
+            native = self._cache.native
             if held is None or not native.is_current(held[0]) or updates > self._writes:
                 held = self._acquire(indices, offsets, _IGNORE)
                 native.use(held[0], self._trainable if updates else b"")

@@ -45,6 +45,18 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
+def effect_of(
+    fn: Callable[[Tensor], Tensor], like: Tensor, output_dtype: torch.dtype
+) -> tuple[torch.device, torch.dtype]:
+    """The device and the output's dtype that a module has after ``_apply(fn)``."""
+    probes = [fn(like.new_empty(0, dtype=dtype)) for dtype in SPARSE_TYPES]
+    is_cast = len({probe.dtype for probe in probes}) == 1
+    if is_cast and probes[0].dtype not in SPARSE_TYPES:
+        _checks.warn(f"embeddings cannot be {probes[0].dtype}; they are left")
+        is_cast = False
+    return probes[0].device, probes[0].dtype if is_cast else output_dtype
+
+
 class Lookups(nn.Module):
     learning_rate_tensor: Tensor
     iter: Tensor
@@ -281,14 +293,9 @@ class Lookups(nn.Module):
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         """Moves tensors but never casts them: a cast such as ``half()`` changes the output."""
-        probes = [fn(self.iter.new_empty(0, dtype=dtype)) for dtype in SPARSE_TYPES]
-        target = probes[0].device
+        target, output_dtype = effect_of(fn, self.iter, self._output_dtype)
         specs = move_specs(self.embedding_specs, target)
-        if len({probe.dtype for probe in probes}) == 1:
-            if probes[0].dtype in SPARSE_TYPES:
-                self._output_dtype = probes[0].dtype
-            else:
-                _checks.warn(f"embeddings cannot be {probes[0].dtype}; they are left")
+        self._output_dtype = output_dtype
 
         own = {name: getattr(self, name) for name in self._own_names}
         owners = {id(tensor): name for name, tensor in own.items()}

@@ -107,14 +107,14 @@ class ManagedCache(RowCache):
             return
         if self._bound:  # the cached rows belong to those, whose memory may have moved
             self._bind(self._bound)
-            self._cache.write_back()
-            self._cache.discard_all()
+            self.native.write_back()
+            self.native.discard_all()
             self.moves += 1
         self._bind(self._buffers)
 
     def _bind(self, buffers: Mapping[str, Tensor]) -> None:
-        specs, cached = self._options.specs, self._options.cached_tables
-        for name, quantity in zip(self._names, self._options.quantities, strict=True):
+        specs, cached = self.options.specs, self.options.cached_tables
+        for name, quantity in zip(self._names, self.options.quantities, strict=True):
             buffer, size = buffers[name], quantity.buffer_sizes(specs)[name]
             fits = (buffer.dtype, buffer.numel()) == (quantity.dtype, size)
             if not (fits and buffer.is_cpu and buffer.is_contiguous()):
@@ -122,11 +122,11 @@ class ManagedCache(RowCache):
             _checks.dense_tensor(buffer, name)
         bound = {name: buffers[name].detach() for name in self._names}
         find = {**self._buffers, **bound}.__getitem__
-        views = [quantity.views(specs, find) for quantity in self._options.quantities]
+        views = [quantity.views(specs, find) for quantity in self.options.quantities]
         columns = [
             self.layout(table).columns(arrays) if table in cached else []
             for table, arrays in enumerate(zip(*views, strict=True))
         ]
-        self._cache.wait()
+        self.native.wait()
         self._store.bind(columns, bound)
         self._bound, self._addresses = bound, [buffer.data_ptr() for buffer in bound.values()]

@@ -7,7 +7,7 @@ from batches import random_batch, uniform
 from harness import DEVICE, FUSED_OPTIMIZERS, PRECISIONS, assert_same_bits, run_step
 from lockstep import GLOBAL_DECAY, fixed_gradient
 from stored import ROWS, assert_same_contents, make_cached, make_stored, make_twin
-from torch_tbe import CacheAlgorithm, OptimType, PoolingMode, SparseType
+from torch_tbe import CacheAlgorithm, OptimType, PoolingMode, SparseType, build_info
 
 pytestmark = pytest.mark.kernels
 
@@ -40,8 +40,9 @@ def test_200_steps_with_a_cache_of_one_percent(optimizer, tmp_path):
     options |= {"feature_table_map": features}
     options |= {} if optimizer in WITHOUT_GLOBAL_DECAY else GLOBAL_DECAY
     twin = make_twin(tables, **options)
-    plain = make_stored(tmp_path / "plain", tables, cache_sets=1, **options)
-    ahead = make_stored(tmp_path / "ahead", tables, cache_sets=1, **options)
+    # A machine with a GPU may lack RocksDB; the store in memory then serves.
+    places = [tmp_path / "plain", tmp_path / "ahead"] if build_info()["rocksdb"] else [None, None]
+    plain, ahead = (make_stored(place, tables, cache_sets=1, **options) for place in places)
     assert plain.cache_stats().capacity == sum(rows for rows, _ in tables) // 100
 
     rows = [tables[table][0] for table in features]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks
-from .._enums import SPARSE_TYPES
+from .._lookups import effect_of
 from .._optimizer import MAX_STEP
 from ..optim import CombinedOptimizer
 from . import _pretrained, _state_dict
@@ -221,17 +221,13 @@ class ShardedEmbeddingBags(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """As in the unsharded module, a cast such as ``half()`` changes only the output."""
         anchor = self.placeholder_autograd_tensor
-        probes = [fn(anchor.new_empty(0, dtype=dtype)) for dtype in SPARSE_TYPES]
-        if probes[0].device != anchor.device:
+        target, output_dtype = effect_of(fn, anchor, self._output_dtype)
+        if target != anchor.device:
             raise ValueError(
-                f"the shards cannot move from {anchor.device} to {probes[0].device}; pass device "
-                "to the constructor"
+                f"the shards cannot move from {anchor.device} to {target}; pass device to the "
+                "constructor"
             )
-        if len({probe.dtype for probe in probes}) == 1:
-            if probes[0].dtype in SPARSE_TYPES:
-                self._output_dtype = probes[0].dtype
-            else:
-                _checks.warn(f"embeddings cannot be {probes[0].dtype}; they are left")
+        self._output_dtype = output_dtype
         return super()._apply(fn, recurse)
 
     # Every key of the state dict is an attribute, as torch.distributed.checkpoint expects.

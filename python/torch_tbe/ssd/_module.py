@@ -231,7 +231,7 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
         super()._load_from_state_dict(others, prefix, *rest)
 
     def _describe_memory(self) -> str:
-        size = self._rows._options.size
+        size = self._rows.options.size
         place = self._rows.directory or "host memory"
         return f"stored in {place}, cached on {self.current_device}, {size.argument}={size.value}"
 

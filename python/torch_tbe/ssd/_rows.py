@@ -65,7 +65,7 @@ class StoredRows(RowCache):
     def read(self, table: int, ids: Tensor) -> Tensor:
         packed = ids.new_empty((len(ids), self._row_bytes[table]), dtype=torch.uint8)
         with self:
-            self._cache.read(table, *self._span(table, ids), packed.data_ptr())
+            self.native.read(table, *self._span(table, ids), packed.data_ptr())
         return packed
 
     def write(self, table: int, ids: Tensor, packed: Tensor, is_edit: bool = True) -> None:
@@ -73,12 +73,12 @@ class StoredRows(RowCache):
             raise ValueError(f"rows of table {table} have {self._row_bytes[table]} bytes")
         packed = packed.cpu().contiguous()
         with self:
-            self._cache.write(table, *self._span(table, ids), packed.data_ptr())
+            self.native.write(table, *self._span(table, ids), packed.data_ptr())
             self.edits += is_edit
 
     def erase(self, table: int, ids: Tensor) -> None:
         with self:
-            self._cache.erase(table, *self._span(table, ids), self._store)
+            self.native.erase(table, *self._span(table, ids), self._store)
             self.edits += 1
 
     def _span(self, table: int, ids: Tensor) -> tuple[int, int]:
@@ -90,12 +90,12 @@ class StoredRows(RowCache):
     def ids(self, table: int) -> Iterator[Tensor]:
         """The ids of the rows that exist, some at a time."""
         with self:
-            self._cache.write_back()
+            self.native.write_back()
         cursor = 0
         while True:
             ids = torch.empty(self.rows_at_once(table), dtype=torch.int64, device="cpu")
             with self:
-                self._cache.wait()
+                self.native.wait()
                 count, cursor = self._store.list_ids(table, cursor, ids.data_ptr(), len(ids))
             if count == 0:
                 return
@@ -103,7 +103,7 @@ class StoredRows(RowCache):
 
     def commit(self, record: str) -> None:
         with self:
-            self._cache.commit(self._store, record)
+            self.native.commit(self._store, record)
 
     def save_to(self, directory: str, record: str) -> None:
         if directory == self.directory:
@@ -117,9 +117,9 @@ class StoredRows(RowCache):
 
     def replace_with(self, snapshot: _native.Store) -> None:
         with self:
-            self._cache.wait()
+            self.native.wait()
             self._store.replace_with(snapshot, self._row_bytes)
-            self._cache.discard_all()
+            self.native.discard_all()
 
     def close(self) -> None:
         """Commits nothing."""
@@ -128,8 +128,8 @@ class StoredRows(RowCache):
         with self:
             self.is_closed = True
             with contextlib.suppress(OSError):  # what failed is dropped with the rest
-                self._cache.wait()
-            del self._cache, self._slots
+                self.native.wait()
+            del self.native, self.slots
             self._store.close()
 
 
