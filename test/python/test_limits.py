@@ -161,8 +161,7 @@ def test_100_000_steps_take_no_more_memory(kind, tmp_path):
             if step % 1000 == 0:
                 module.flush()
 
-    for _ in range(2000):  # each of RocksDB's threads takes its buffers at its first compaction
-        train(5)
+    train(30_000)  # RocksDB has touched all its buffers by then
     before = resident_bytes()
     train(100_000)
     growth = resident_bytes() - before
