@@ -230,10 +230,7 @@ class TableBatchedEmbeddingBags(TableStorage):
         return f"{super()._describe_table(table)}, {self.embedding_specs[table].location.name}"
 
     def _describe_memory(self) -> str:
-        weights, *states = (
-            sum(quantity.buffer_sizes(self.embedding_specs).values()) * quantity.dtype.itemsize
-            for quantity in self._quantities
-        )
+        weights, *states = self._bytes_per_quantity()
         return (
             f"memory on {self.current_device}: {format_bytes(weights)} of weights, "
             f"{format_bytes(sum(states))} of states"

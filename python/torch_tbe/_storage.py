@@ -60,6 +60,8 @@ class TableStorage(Tables[Tensor]):
                 )
 
     def _row_cache(self) -> RowCache:
+        if (cache := self._cache) is not None:
+            return cache
         with _managed.MAKING_A_CACHE:
             if self._cache is None:
                 specs = self.embedding_specs
@@ -87,14 +89,15 @@ class TableStorage(Tables[Tensor]):
         if any(map(_managed.is_managed, self._buffer_names)):
             _managed.wait_for(self.current_device)
 
+    def _bytes_per_quantity(self) -> list[int]:
+        specs = self.embedding_specs
+        return [sum(q.buffer_sizes(specs).values()) * q.dtype.itemsize for q in self._quantities]
+
     def _allocate(self, device: torch.device) -> None:
         specs, scalars = self.embedding_specs, list(self._buffers)
         if device.type == "cpu":
             # The system grants any buffer that fits by itself, and kills whoever fills too many.
-            sizes = (
-                sum(q.buffer_sizes(specs).values()) * q.dtype.itemsize for q in self._quantities
-            )
-            allocate("this module", [sum(sizes)], torch.uint8, device)
+            allocate("this module", [sum(self._bytes_per_quantity())], torch.uint8, device)
         for quantity in self._quantities:
             for name, size in quantity.buffer_sizes(specs).items():
                 if device.type == "cuda" and _managed.is_managed(name):
