@@ -1,13 +1,16 @@
-"""Builds, tests and benchmarks on a GPU, offline and within a time limit, and writes one report.
+"""Builds, benchmarks and tests on a GPU, offline and within a time limit.
 
-Needs torch, nvcc, CMake, pybind11 and pytest in the Python that runs it, and nothing else.
+The report and each command's whole log are written to --out as the steps go. The Python that runs
+this needs torch, pybind11, pytest and pytest-xdist, and the PATH needs nvcc, CMake and Ninja.
 """
 
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,164 +20,188 @@ from typing import NamedTuple
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-REPORTED_LINES = 40
+BUILD = ROOT / "build/gpu"
+REPORTED_LINES = 70
+TEST_PROCESSES = 8  # each waits on its own Python far more than on the card
 
-# The other files import FBGEMM, Hypothesis or the example's dependencies.
-TEST_FILES = [
-    str(path.relative_to(ROOT))
-    for path in sorted(ROOT.glob("test/python/test_*.py"))
-    if not any(word in path.name for word in ("fbgemm", "torchrec", "properties", "example"))
-]
-SANITIZED_FILES = [
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+VALUE_TESTS = ["test/python/test_hot_rows.py", "test/python/test_steps.py"]
+SANITIZED_TESTS = [
     f"test/python/test_{name}.py" for name in ("hot_rows", "variable_batch", "bad_input")
 ]
-PYTEST = [
-    sys.executable,
-    "-m",
-    "pytest",
-    "-q",
-    "--tb=short",
-    "--maxfail=10",
-    "-p",
-    "no:cacheprovider",
+NCU_METRICS = [
+    "gpu__time_duration.sum",
+    "smsp__inst_executed.sum",
+    "dram__bytes.sum",
+    "dram__throughput.avg.pct_of_peak_sustained_elapsed",
+    "sm__warps_active.avg.pct_of_peak_sustained_active",
+    "smsp__issue_active.avg.pct_of_peak_sustained_active",
 ]
 
 
 class Outcome(NamedTuple):
     name: str
     verdict: str
-    seconds: float
-    output: str
+    seconds: float = 0
+    output: str = ""
 
 
-class Steps:
-    """Runs commands against one deadline, and rewrites the report after each."""
+class Report:
+    """Runs commands against one deadline, and rewrites report.md after each."""
 
-    def __init__(
-        self, title: str, report: Path, environment: dict[str, str], seconds: float
-    ) -> None:
+    def __init__(self, title: str, folder: Path, seconds: float) -> None:
         self.title = title
-        self.report = report
-        self.environment = os.environ | environment
+        self.folder = folder
         self.deadline = time.monotonic() + seconds
         self.outcomes: list[Outcome] = []
+        self.lock = threading.Lock()
 
-    def run(self, name: str, command: Sequence[str], **environment: str) -> bool:
-        start = time.monotonic()
-        try:
-            result = subprocess.run(
-                command,
-                cwd=ROOT,
-                env=self.environment | environment,
-                timeout=max(self.deadline - start, 1),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
-            verdict, output = "passed" if result.returncode == 0 else "FAILED", result.stdout
-        except subprocess.TimeoutExpired as expired:
-            verdict, output = "OUT OF TIME", expired.stdout or b""
-        except OSError as error:  # in a pool's thread, nobody would see it
-            verdict, output = "FAILED", str(error).encode()
-        self.record(name, verdict, time.monotonic() - start, output.decode(errors="replace"))
+    def run(self, name: str, *command: str | Path, log: str = "", **environment: str) -> bool:
+        """Appends the output to ``<log>.log``; by default, to the log of that name."""
+        start, path = time.monotonic(), self.folder / f"{log or name}.log"
+        with path.open("a+", errors="replace") as file:
+            first_byte = file.tell()
+            verdict = self._execute(command, file.fileno(), os.environ | environment)
+            file.seek(first_byte)
+            self.record(Outcome(name, verdict, time.monotonic() - start, file.read()))
         return verdict == "passed"
 
-    def record(self, name: str, verdict: str, seconds: float = 0, output: str = "") -> None:
-        self.outcomes.append(Outcome(name, verdict, seconds, output))
-        print(f"{name}: {verdict} ({seconds:.0f} s)", flush=True)
-        lines = [f"# {self.title}", "", "| step | result | seconds |", "| --- | --- | --: |"]
-        lines += [f"| {o.name} | {o.verdict} | {o.seconds:.0f} |" for o in self.outcomes]
-        for outcome in (o for o in self.outcomes if o.output):
-            tail = outcome.output.splitlines()[-REPORTED_LINES:]
-            lines += ["", f"## {outcome.name}", "", "```", *tail, "```"]
-        self.report.write_text("\n".join(lines) + "\n")
+    def _execute(self, command: Sequence[str | Path], log: int, environment: dict[str, str]) -> str:
+        if shutil.which(command[0]) is None:
+            return f"FAILED: {command[0]} is not on the PATH"
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            status = process.wait(max(self.deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            return "OUT OF TIME"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # its workers too, which hold the card
+        return "passed" if status == 0 else "FAILED"
+
+    def record(self, outcome: Outcome) -> None:
+        with self.lock:
+            self.outcomes.append(outcome)
+            print(f"{outcome.name}: {outcome.verdict} ({outcome.seconds:.0f} s)", flush=True)
+            lines = [f"# {self.title}", "", "| step | result | seconds |", "| --- | --- | --: |"]
+            lines += [f"| {o.name} | {o.verdict} | {o.seconds:.0f} |" for o in self.outcomes]
+            for each in (o for o in self.outcomes if o.output):
+                tail = each.output.splitlines()[-REPORTED_LINES:]
+                lines += ["", f"## {each.name}", "", "```", *tail, "```"]
+            (self.folder / "report.md").write_text("\n".join(lines) + "\n")
+
+    @property
+    def has_failed(self) -> bool:
+        return any(each.verdict.startswith(("FAILED", "OUT")) for each in self.outcomes)
 
 
-def build(steps: Steps, folder: Path, architecture: str, rehearse: bool) -> bool:
-    configure = [
-        "cmake",
-        "-S",
-        ".",
-        "-B",
-        str(folder),
+def build(report: Report, arguments: argparse.Namespace) -> None:
+    rehearse = arguments.rehearse
+    architecture = "90" if rehearse else "{}{}".format(*torch.cuda.get_device_capability())
+    options = [
         "-DTBE_CUDA=ON",
-        "-DCMAKE_CUDA_FLAGS=-lineinfo",
-    ]
-    configure += [
+        f"-DTBE_EMULATOR={'ON' if rehearse else 'OFF'}",
         f"-DCMAKE_CUDA_ARCHITECTURES={architecture}",
         f"-DPython_EXECUTABLE={sys.executable}",
     ]
-    configure += [f"-DTBE_EMULATOR={'ON' if rehearse else 'OFF'}"]
     targets = ["tbe_ops", "_native", *(["tbe_emulated"] if rehearse else [])]
-    compile_all = ["cmake", "--build", str(folder), "-j", str(os.cpu_count()), "--target", *targets]
-    return steps.run("configure", configure) and steps.run("build", compile_all)
+    if report.run("configure", "cmake", "-S", ".", "-B", BUILD, "-GNinja", *options, log="build"):
+        report.run("build", "cmake", "--build", BUILD, "--target", *targets)
+    paths = [str(BUILD / "package"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
-def test(steps: Steps, rehearse: bool) -> None:
-    """Side by side: each waits on its own Python far more than on the card."""
-    with ThreadPoolExecutor() as pool:
-        for part in range(shards := 1 if rehearse else 4):
-            command = [*PYTEST, "-m", "kernels", *TEST_FILES[part::shards]]
-            pool.submit(steps.run, f"kernel tests {part + 1}/{shards}", command)
-        if rehearse:
-            steps.record("streams and CUDA graph, compute-sanitizer", "not run: they need a GPU")
-        else:
-            pool.submit(steps.run, "streams and CUDA graph", [*PYTEST, "-m", "gpu", *TEST_FILES])
+def values(report: Report, _: argparse.Namespace) -> None:
+    report.run("values", *PYTEST, "-x", *VALUE_TESTS, log="tests")
 
 
-def sanitize(steps: Steps) -> None:
-    sanitizer = shutil.which("compute-sanitizer")
-    if sanitizer is None:
-        steps.record("compute-sanitizer", "FAILED: it is not on the PATH")
+def benchmark(report: Report, arguments: argparse.Namespace) -> None:
+    peer = ["--cuembed", arguments.cuembed.resolve()] if arguments.cuembed else []
+    command = [sys.executable, "bench/gpu.py", "--out", report.folder, *peer]
+    report.run("benchmark", *command, *arguments.benchmark)
+
+
+def ncu(report: Report, _: argparse.Namespace) -> None:
+    if shutil.which("ncu") is None:
+        report.record(Outcome("ncu", "not run: it is not on the PATH"))
         return
+    # Replaying the application spares ncu a copy of the tables for each pass over a kernel.
+    options = ["--clock-control=none", "--replay-mode=application", "--kernel-name=regex:_rows$"]
+    options += [f"--metrics={','.join(NCU_METRICS)}", "--print-kernel-base=function"]
+    report.run("ncu", "ncu", *options, sys.executable, "bench/gpu.py", "--one-step")
+
+
+def tests(report: Report, arguments: argparse.Namespace) -> None:
+    """Every file that follows TBE_TEST_DEVICE or is marked ``gpu``."""
+    files = sorted(
+        path
+        for path in ROOT.glob("test/python/**/test_*.py")
+        if any(sign in path.read_text() for sign in ("DEVICE", "mark.kernels", "mark.gpu"))
+    )
+    markers = "kernels" if arguments.rehearse else "not emulator and not large"
+    workers = str(min(TEST_PROCESSES, os.cpu_count() or 1))
+    report.run("tests", *PYTEST, "-n", workers, "--dist=loadgroup", "-m", markers, *files)
+
+
+def sanitize(report: Report, _: argparse.Namespace) -> None:
     with ThreadPoolExecutor() as pool:
         for tool in ("memcheck", "racecheck"):
-            command = [
-                sanitizer,
-                "--tool",
-                tool,
-                "--error-exitcode",
-                "1",
-                "--kernel-name",
-                "kns=tbe",
-            ]
-            command += [*PYTEST, "-m", "kernels", *SANITIZED_FILES]
+            command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+            command += ["--kernel-name=kns=tbe", *PYTEST, *SANITIZED_TESTS]
             # Torch's cache of blocks would hide accesses past the end of a tensor.
-            pool.submit(steps.run, tool, command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+            pool.submit(report.run, tool, *command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+
+# The sanitizer comes last, since its time is the least predictable.
+STEPS = {step.__name__: step for step in [build, values, benchmark, ncu, tests, sanitize]}
+NEED_A_GPU = [benchmark, ncu, sanitize]
+NEEDED_BY_THE_REST = [build, values]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--steps",
+        nargs="+",
+        choices=STEPS,
+        default=list(STEPS),
+        help="default: all, in this order. Without build, the torch_tbe that Python finds is used",
+    )
+    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-check", help="for the report")
+    parser.add_argument("--seconds", type=float, default=570, help="the limit for all steps")
+    parser.add_argument("--cuembed", type=Path, help="a checkout of cuEmbed, to time it too")
+    parser.add_argument("--rehearse", action="store_true", help="without a GPU, on the emulator")
+    parser.add_argument(
+        "--benchmark", nargs=argparse.REMAINDER, default=[], help="the rest goes to bench/gpu.py"
+    )
+    arguments = parser.parse_args()
+    if not arguments.rehearse and not torch.cuda.is_available():
+        parser.error("torch finds no GPU; --rehearse runs what needs none")
+    return arguments
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="without a GPU, on the emulator")
-    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-check", help="for the report")
-    parser.add_argument("--seconds", type=float, default=570, help="the limit for all steps")
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     rehearse, out = arguments.rehearse, arguments.out.resolve()
-    if not rehearse and not torch.cuda.is_available():
-        parser.error("torch finds no GPU; --rehearse runs what needs none")
-
-    folder = ROOT / "build/gpu"
-    environment = {"PYTHONPATH": str(folder / "package"), "OMP_NUM_THREADS": "2"}
-    environment |= {"TBE_BACKEND": "cuda-emulated"} if rehearse else {"TBE_TEST_DEVICE": "cuda"}
+    os.environ |= {"TBE_BACKEND": "cuda-emulated"} if rehearse else {"TBE_TEST_DEVICE": "cuda"}
+    os.environ |= {"OMP_NUM_THREADS": "2", "PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "lo"}
     device = "the emulator (no GPU)" if rehearse else torch.cuda.get_device_name()
-    architecture = "90" if rehearse else "{}{}".format(*torch.cuda.get_device_capability())
     out.mkdir(parents=True, exist_ok=True)
-    steps = Steps(
-        f"torch-tbe on {device}, torch {torch.__version__}",
-        out / "report.md",
-        environment,
-        arguments.seconds,
-    )
+    report = Report(f"torch-tbe on {device}, torch {torch.__version__}", out, arguments.seconds)
 
-    if build(steps, folder, architecture, rehearse):
-        test(steps, rehearse)
-        benchmark = [sys.executable, "bench/compare.py", "--peers", "EmbeddingBag", "--once"]
-        benchmark += ["--out", str(out), "--rounds", "2", "--copy-limit"]
-        benchmark += ["--rows", "1000", "--batch", "16"] if rehearse else ["--device", "cuda"]
-        steps.run("benchmark", benchmark)
-        if not rehearse:
-            sanitize(steps)  # last, since its time is the least predictable
-    print(f"Wrote {steps.report}")
-    return any(outcome.verdict.startswith(("FAILED", "OUT")) for outcome in steps.outcomes)
+    for name, step in STEPS.items():
+        if name not in arguments.steps:
+            continue
+        if rehearse and step in NEED_A_GPU:
+            report.record(Outcome(name, "not run: it needs a GPU"))
+            continue
+        step(report, arguments)
+        if step in NEEDED_BY_THE_REST and report.has_failed:
+            break
+    print(f"Wrote {out / 'report.md'}")
+    return report.has_failed
 
 
 if __name__ == "__main__":

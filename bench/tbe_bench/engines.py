@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -18,15 +19,18 @@ class UnavailableError(Exception):
     """This peer cannot run this workload here."""
 
 
-def _initialise(tables: Iterable[Tensor]) -> None:
+def initialise(tables: Iterable[Tensor]) -> None:
     """The same values for every engine; repeating one block is far quicker than drawing all."""
     block = torch.rand(1_000_003, generator=torch.Generator().manual_seed(0)) * 0.2 - 0.1
     for table in tables:
+        block = block.to(table.device)
         for part in table.detach().view(-1).split(len(block)):
             part.copy_(block[: len(part)])
 
 
 class Engine:
+    can_be_captured = False  # in a CUDA graph
+
     def lookup(self, batch: Batch) -> Tensor:
         raise NotImplementedError
 
@@ -34,8 +38,11 @@ class Engine:
         with torch.no_grad():
             return self.lookup(batch)
 
+    def backward(self, output: Tensor, gradient: Tensor) -> None:
+        output.backward(gradient)
+
     def step(self, batch: Batch, gradient: Tensor) -> None:
-        self.lookup(batch).backward(gradient)
+        self.backward(self.lookup(batch), gradient)
 
 
 class TableBatched(Engine):
@@ -51,6 +58,8 @@ class TableBatched(Engine):
             options["learning_rate"] = LEARNING_RATE
         if "ADA" in optimizer or "LAMB" in optimizer:
             options["eps"] = EPS
+        if workload.is_sequence:
+            options["pooling_mode"] = library.PoolingMode.NONE
         self.module = library.SplitTableBatchedEmbeddingBagsCodegen(
             [(*table, *place) for table in workload.tables],
             optimizer=library.OptimType[optimizer],
@@ -58,7 +67,8 @@ class TableBatched(Engine):
             **options,
         )
         self.leaves_gradient = optimizer == "NONE"
-        _initialise(self.module.split_embedding_weights())
+        self.can_be_captured = not self.leaves_gradient and workload.batch_sizes is None
+        initialise(self.module.split_embedding_weights())
 
     def lookup(self, batch: Batch) -> Tensor:
         output: Tensor = self.module(
@@ -66,8 +76,8 @@ class TableBatched(Engine):
         )
         return output
 
-    def step(self, batch: Batch, gradient: Tensor) -> None:
-        super().step(batch, gradient)
+    def backward(self, output: Tensor, gradient: Tensor) -> None:
+        super().backward(output, gradient)
         if self.leaves_gradient:
             self.module.zero_grad()
 
@@ -108,21 +118,22 @@ class RowwiseAdagrad:
 
 
 class EmbeddingBags(Engine):
-    """An ``nn.EmbeddingBag(sparse=True)`` per table. With NONE, a step ends in a coalesce."""
+    """An ``nn.EmbeddingBag(sparse=True)`` per table or, for a sequence, an ``nn.Embedding``.
+
+    With NONE, a step ends in a coalesce.
+    """
 
     def __init__(self, workload: Workload, optimizer: str, device: torch.device) -> None:
+        self.is_sequence = workload.is_sequence
+        make: Any = nn.Embedding.from_pretrained
+        if not self.is_sequence:
+            make = partial(nn.EmbeddingBag.from_pretrained, mode="sum", include_last_offset=True)
         self.bags = [
-            nn.EmbeddingBag.from_pretrained(
-                torch.empty(table, dtype=workload.dtype, device=device),
-                freeze=False,
-                mode="sum",
-                sparse=True,
-                include_last_offset=True,
-            )
+            make(torch.empty(table, dtype=workload.dtype, device=device), freeze=False, sparse=True)
             for table in workload.tables
         ]
         self.tables: list[Tensor] = [bag.weight for bag in self.bags]
-        _initialise(self.tables)
+        initialise(self.tables)
         updates = {
             "EXACT_SGD": lambda: torch.optim.SGD(self.tables, LEARNING_RATE).step,
             "EXACT_ADAGRAD": lambda: torch.optim.Adagrad(self.tables, LEARNING_RATE, eps=EPS).step,
@@ -139,14 +150,16 @@ class EmbeddingBags(Engine):
             table.grad = table.grad.coalesce()
 
     def lookup(self, batch: Batch) -> Tensor:
+        if self.is_sequence:
+            return torch.cat(list(map(nn.Module.__call__, self.bags, batch.table_ids))).float()
         outputs = list(map(nn.Module.__call__, self.bags, batch.table_ids, batch.table_offsets))
         if batch.batch_sizes is None:
             return torch.cat(outputs, 1).float()
         blocks = map(torch.split, outputs, batch.batch_sizes)
         return torch.cat([b.flatten() for rank in zip(*blocks, strict=True) for b in rank]).float()
 
-    def step(self, batch: Batch, gradient: Tensor) -> None:
-        super().step(batch, gradient)
+    def backward(self, output: Tensor, gradient: Tensor) -> None:
+        super().backward(output, gradient)
         self.update()
         for table in self.tables:
             table.grad = None

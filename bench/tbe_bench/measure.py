@@ -35,7 +35,7 @@ def measure(
             unavailable[name] = str(error)
 
     gradient = torch.randn(workload.output_shape(), device=device)
-    _require_agreement(workload, contenders, gradient)
+    require_agreement(workload, contenders, gradient)
     draw = partial(workload.random_batch, device)
     # Small batches come in longer turns, or each would find the interpreter out of the cache.
     per_turn = min(max(round(200_000 / max(workload.expected_ids(), 1)), 3), 100)
@@ -50,7 +50,7 @@ def measure(
     }
 
 
-def _require_agreement(
+def require_agreement(
     workload: Workload, contenders: dict[str, Engine], gradient: torch.Tensor
 ) -> None:
     """Compares the outputs for one batch, before and after a step on it."""

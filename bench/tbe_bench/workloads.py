@@ -30,6 +30,7 @@ class Workload:
     dtype: torch.dtype = torch.float32
     batch_sizes: tuple[tuple[int, ...], ...] | None = None  # per table and rank, in place of batch
     hot_share: float = 0  # of all ids, on one row of each table
+    is_sequence: bool = False  # no pooling; needs bags of one length
 
     def bags(self) -> list[int]:
         if self.batch_sizes is None:
@@ -37,6 +38,8 @@ class Workload:
         return [sum(sizes) for sizes in self.batch_sizes]
 
     def output_shape(self) -> tuple[int, ...]:
+        if self.is_sequence:
+            return (sum(self.bags()) * self.bag[0], self.tables[0][1])
         if self.batch_sizes is None:
             return (self.batch, sum(dim for _, dim in self.tables))
         return (sum(bags * dim for bags, (_, dim) in zip(self.bags(), self.tables, strict=True)),)
@@ -47,7 +50,7 @@ class Workload:
     def random_batch(self, device: torch.device) -> Batch:
         lengths = [torch.randint(self.bag[0], self.bag[1] + 1, [bags]) for bags in self.bags()]
         ids = [
-            self._random_ids(rows, int(each.sum())).to(device)
+            self._random_ids(rows, int(each.sum()), device)
             for (rows, _), each in zip(self.tables, lengths, strict=True)
         ]
         return Batch(
@@ -58,14 +61,14 @@ class Workload:
             [_offsets(each).to(device) for each in lengths],
         )
 
-    def _random_ids(self, rows: int, count: int) -> Tensor:
+    def _random_ids(self, rows: int, count: int, device: torch.device) -> Tensor:
         if self.skew == 0:
-            ids = torch.randint(rows, [count])
+            ids = torch.randint(rows, [count], device=device)
         else:
-            shares = torch.rand(count, dtype=torch.float64)
-            ranks = torch.searchsorted(_zipf_distribution(rows, self.skew), shares)
+            shares = torch.rand(count, dtype=torch.float64, device=device)
+            ranks = torch.searchsorted(_zipf_distribution(rows, self.skew, device), shares)
             ids = (ranks.clamp(max=rows - 1) + 1) * _SCATTER % rows
-        return ids.masked_fill(torch.rand(count) < self.hot_share, rows // 2)
+        return ids.masked_fill(torch.rand(count, device=device) < self.hot_share, rows // 2)
 
 
 def _offsets(lengths: Tensor) -> Tensor:
@@ -73,8 +76,8 @@ def _offsets(lengths: Tensor) -> Tensor:
 
 
 @cache
-def _zipf_distribution(rows: int, skew: float) -> Tensor:
-    totals = (torch.arange(1, rows + 1, dtype=torch.float64) ** -skew).cumsum(0)
+def _zipf_distribution(rows: int, skew: float, device: torch.device) -> Tensor:
+    totals = (torch.arange(1, rows + 1, dtype=torch.float64, device=device) ** -skew).cumsum(0)
     return totals / totals[-1]
 
 
@@ -102,5 +105,16 @@ WORKLOADS = {
         replace(MULTI_HOT, name="half", tables=8 * ((1_000_000, 128),), dtype=torch.float16),
         replace(MULTI_HOT, name="VBE", skew=1.05, batch_sizes=_rank_sizes(8, 4)),
         Workload("small", 8 * ((100_000, 32),), 32, (5, 5)),
+    ]
+}
+
+# Large enough to fill a GPU. C has 2**24 rows and 2**20 ids in all.
+GPU_WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        Workload("A", 8 * ((1_000_000, 128),), 8192, (20, 20)),
+        Workload("B", 32 * ((1_000_000, 32),), 8192, (20, 20), dtype=torch.float16),
+        Workload("C", 10 * ((2**24 // 10, 128),), 2**20 // 10, (1, 1), 1.05, is_sequence=True),
+        WORKLOADS["one-hot"],
     ]
 }

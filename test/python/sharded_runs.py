@@ -82,8 +82,9 @@ def offsets_of(lengths):
 
 
 class Twins:
-    def __init__(self, world, plan, tables=TABLES, divide=True, **fused_params):
-        self.world, self.tables = world, tables
+    def __init__(self, world, plan, tables=TABLES, divide=True, device="cpu", **fused_params):
+        """`device` is that of the sharded tables; the single modules are on the CPU."""
+        self.world, self.tables, self.device = world, tables, device
         self.divisor = world.size if divide else 1
         self.max_gradient = fused_params.get("max_gradient", torch.inf)
         fused_params = with_hyper_parameters(fused_params)
@@ -92,6 +93,7 @@ class Twins:
             fused_params,
             plan,
             process_group=world.group,
+            device=device,
             gradient_division=divide,
         )
         self.singles = {table.name: self._single(table, fused_params) for table in tables}
@@ -136,7 +138,11 @@ class Twins:
         ]
         arguments = {"indices": torch.cat(ids), "offsets": offsets_of(b.lengths for b in own)}
         if weighted:
-            arguments["per_sample_weights"] = torch.cat([b.weights for b in own]).requires_grad_()
+            arguments["per_sample_weights"] = torch.cat([b.weights for b in own])
+        arguments = {
+            name: values.to(self.device).requires_grad_(values.is_floating_point())
+            for name, values in arguments.items()
+        }
         if variable:  # only on some ranks, since the two forms may mix
             sizes = [len(bags.lengths) for bags in own]
             arguments["batch_size_per_feature"] = sizes if len(set(sizes)) > 1 else None
@@ -162,7 +168,8 @@ class Twins:
         for actual, wanted in zip(outputs, arrange(expected), strict=True):
             assert_close(actual, wanted, f"the output of step {seed}")
         if pooled.requires_grad:
-            torch.autograd.backward(outputs, arrange([[b.gradient for b in f] for _, f in batch]))
+            gradients = arrange([[b.gradient for b in f] for _, f in batch])
+            torch.autograd.backward(outputs, [each.to(self.device) for each in gradients])
         if weighted:
             wanted = torch.cat([parts[rank] for parts in weight_gradients]) * self.divisor
             assert_close(arguments["per_sample_weights"].grad, wanted, "per-sample", scale=8**0.5)
@@ -222,7 +229,7 @@ class Twins:
                 if found.is_floating_point():
                     assert_close(found, part, f"{name} of {table.name}")
                 else:
-                    assert torch.equal(found, part), f"{name} of {table.name}"
+                    assert torch.equal(found.cpu(), part), f"{name} of {table.name}"
         if states is None and self.singles[self.tables[0].name].optimizer != OptimType.NONE:
             steps = {o.state_dict()["step"] for _, o in self.bags.fused_optimizer.optimizers}
             assert max(steps) == max(s.get_optimizer_step() for s in self.singles.values())
