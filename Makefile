@@ -66,11 +66,11 @@ sanitized-package: $(READY)
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1")
 	cmake --build build/sanitize $(PACKAGE)
 
-sanitize: sanitized-package ## Run the kernels' tests under AddressSanitizer and UBSan, with a capped grid
+sanitize: sanitized-package ## Run the kernels' tests under AddressSanitizer and UBSan
 	cmake --build build/sanitize --target tbe_emulated tbe_emulator_test
 	build/sanitize/test/emulator/tbe_emulator_test --gtest_brief=1
 	$(SANITIZED) $(KERNEL_TESTS)
-	$(SANITIZED) TBE_BACKEND=cuda-emulated TBE_EMULATOR_SEED=1 TBE_EMULATOR_MAX_GRID=3 $(KERNEL_TESTS)
+	$(SANITIZED) TBE_BACKEND=cuda-emulated TBE_EMULATOR_SEED=1 $(KERNEL_TESTS)
 
 fuzz: sanitized-package ## Make 10,000 fuzzed calls for each of SEEDS, under AddressSanitizer and UBSan
 	printf '%s\n' $(SEEDS) | xargs -P "$$(nproc)" -n 1 \

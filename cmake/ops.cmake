@@ -13,6 +13,7 @@ endif()
 
 add_library(tbe_ops SHARED
   src/ops/call.cpp
+  src/ops/grouping.cpp
   src/ops/ops.cpp
   src/ops/options.cpp
   src/ops/runtime.cpp

@@ -11,6 +11,12 @@ class CudaBackend final : public Backend {
     cuda::lookup(Stream(runtime), batch, read, check);
   }
 
+  std::unique_ptr<Grouping> lookup_and_group(const Batch& batch, const ReadOptions& read,
+                                             const BoundsCheck& check, const SavedRate& rate,
+                                             Runtime& runtime) const override {
+    return cuda::lookup_and_group(Stream(runtime), batch, read, check, rate);
+  }
+
   void update(const Batch& batch, float max_gradient, const UpdateOptions& options,
               Runtime& runtime) const override {
     cuda::update(Stream(runtime), batch, max_gradient, options);

@@ -1,24 +1,31 @@
 #pragma once
 
-#include "device_batch.cuh"
+#include "fault_tally.cuh"
+#include "scratch.cuh"
 
 namespace tbe::cuda {
 
-// Counts and reports a batch's bad indices and offsets. No kernel ever traps on them, so the
-// context stays usable.
+// The host's half of the bounds check. No kernel ever traps on bad input, so the context stays
+// usable.
 class BoundsChecker {
  public:
-  struct Tally;
+  BoundsChecker(const BoundsCheck& check, Scratch& scratch);
 
-  BoundsChecker(const BoundsCheck& check, Upload& upload);
+  // Null if bad input is repaired in silence.
+  [[nodiscard]] FaultTally* tally() const { return tally_; }
 
-  // Under kFatal, waits for the result and throws. Under kWarn it never waits: the warning comes
-  // from the first call after the device got there.
-  void run(const Stream& stream, const BatchView& batch) const;
+  // Counts the bad indices, for a call in which no other kernel does.
+  void count_bad_indices(const Stream& stream, const BatchView& batch) const;
+
+  [[nodiscard]] FaultReport report() const;
+
+  // Comes after the kernel that sends the report. Under kFatal, waits for it and throws. Under
+  // kWarn it never waits: the warning comes from the first call after the device got there.
+  void finish(const Stream& stream) const;
 
  private:
   BoundsCheck check_;
-  Tally* tally_ = nullptr;
+  FaultTally* tally_ = nullptr;
 };
 
 }  // namespace tbe::cuda

@@ -8,6 +8,10 @@ namespace tbe::cuda {
 void lookup(const Stream& stream, const Batch& batch, const ReadOptions& read,
             const BoundsCheck& check);
 
+std::unique_ptr<Grouping> lookup_and_group(const Stream& stream, const Batch& batch,
+                                           const ReadOptions& read, const BoundsCheck& check,
+                                           const SavedRate& rate);
+
 void update(const Stream& stream, const Batch& batch, float max_gradient,
             const UpdateOptions& options);
 

@@ -12,36 +12,27 @@
 
 namespace tbe::cuda {
 
-// CUB is called twice: without storage to learn how much it needs, and then with it.
-template <class Algorithm>
-void run_cub(const Stream& stream, const char* action, Algorithm&& algorithm) {
-  size_t bytes = 0;
-  check(algorithm(nullptr, bytes), action);
-  check(algorithm(stream.allocate<char>(static_cast<int64_t>(bytes)), bytes), action);
-}
-
-// result[i] = combine(term(0), ..., term(i))
+// result[i] = combine(term(0), ..., term(i)). Without `storage`, it only sets the `bytes` needed.
 template <class Term, class Combine>
-void inclusive_scan(const Stream& stream, int64_t count, Term term, Combine combine,
-                    int64_t* result) {
+void inclusive_scan(cudaStream_t stream, void* storage, size_t& bytes, int64_t count, Term term,
+                    Combine combine, int64_t* result) {
   const auto terms = thrust::make_transform_iterator(thrust::counting_iterator<int64_t>(0), term);
-  run_cub(stream, "scan", [&](void* storage, size_t& bytes) {
-    return cub::DeviceScan::InclusiveScan(storage, bytes, terms, result, combine,
-                                          static_cast<int>(count), stream.handle());
-  });
+  check(cub::DeviceScan::InclusiveScan(storage, bytes, terms, result, combine,
+                                       static_cast<int>(count), stream),
+        "scan");
 }
 
-// A stable sort by the low `key_bits` bits. May point `keys` and `values` at new memory.
+// A stable sort by the low `key_bits` bits, from the first of two buffers into either. Returns
+// which. Without `storage`, it only sets the `bytes` needed.
 template <class Key, class Value>
-void sort_pairs(const Stream& stream, int64_t count, int key_bits, Key*& keys, Value*& values) {
-  cub::DoubleBuffer<Key> key_buffers(keys, stream.allocate<Key>(count));
-  cub::DoubleBuffer<Value> value_buffers(values, stream.allocate<Value>(count));
-  run_cub(stream, "sort", [&](void* storage, size_t& bytes) {
-    return cub::DeviceRadixSort::SortPairs(storage, bytes, key_buffers, value_buffers,
-                                           static_cast<int>(count), 0, key_bits, stream.handle());
-  });
-  keys = key_buffers.Current();
-  values = value_buffers.Current();
+int sort_pairs(cudaStream_t stream, void* storage, size_t& bytes, int64_t count, int key_bits,
+               void* const keys[2], Value* const values[2]) {
+  cub::DoubleBuffer<Key> key_buffers(static_cast<Key*>(keys[0]), static_cast<Key*>(keys[1]));
+  cub::DoubleBuffer<Value> value_buffers(values[0], values[1]);
+  check(cub::DeviceRadixSort::SortPairs(storage, bytes, key_buffers, value_buffers,
+                                        static_cast<int>(count), 0, key_bits, stream),
+        "sort");
+  return key_buffers.selector;
 }
 
 }  // namespace tbe::cuda

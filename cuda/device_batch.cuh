@@ -1,12 +1,38 @@
 #pragma once
 
 #include "core/batch_view.h"
-#include "upload.cuh"
+#include "fault_tally.cuh"
+#include "scratch.cuh"
 
 namespace tbe::cuda {
 
-// Sends the batch's description along with what `upload` holds, and repairs its offsets into a
-// copy, so that no later kernel has to distrust them.
-BatchView send_batch(const Stream& stream, const Batch& batch, Upload& upload);
+// A batch on the device: its tables and segments, and its offsets repaired into a copy, so that no
+// later kernel has to distrust them.
+class DeviceBatch {
+ public:
+  DeviceBatch(const Batch& batch, Scratch& scratch);
+
+  // Fills the view, and all other uploads of the allocated `scratch`. On the way it counts the bad
+  // offsets and saves the learning rate, if it is given those.
+  void send(const Stream& stream, const Scratch& scratch, FaultTally* tally = nullptr,
+            const SavedRate& rate = {}) const;
+
+  [[nodiscard]] const BatchView& view() const { return view_; }
+
+  // That of the first segment in the view, which may be the output's and not its gradient's.
+  [[nodiscard]] int64_t output_stride() const { return output_stride_; }
+
+  // The offsets are repaired in tiles of equal length, a warp to each.
+  struct Tiles {
+    int64_t length;
+    int count;
+    int* maxima;
+  };
+
+ private:
+  BatchView view_;
+  int64_t output_stride_;
+  Tiles tiles_ = {};
+};
 
 }  // namespace tbe::cuda

@@ -1,4 +1,4 @@
-// The one way to launch a kernel, and the loops that spread work over its grid.
+// The one way to launch a kernel, and how its threads find their work.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -23,33 +23,57 @@ struct BlockShape {
   int shared_bytes = 0;
 };
 
-// The stream and the scratch memory of one call. Only read() waits for the device.
+// While it lives, this thread may make calls that a graph capture would otherwise forbid.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// The stream of one call. Only read() waits for the device.
 class Stream {
  public:
   explicit Stream(Runtime& runtime)
       : runtime_(runtime), handle_(static_cast<cudaStream_t>(runtime.stream())) {
     // Torch's device guard may leave a new thread without a current context.
-    check(cudaSetDevice(runtime.device_index()), "select the device");
-    check(cudaDeviceGetAttribute(&max_blocks_, cudaDevAttrMaxGridDimX, runtime.device_index()),
-          "read the grid limit");
+    check(cudaSetDevice(device()), "select the device");
+    check(cudaDeviceGetAttribute(&processors_, cudaDevAttrMultiProcessorCount, device()),
+          "count the multiprocessors");
   }
 
+  [[nodiscard]] int device() const { return runtime_.device_index(); }
   [[nodiscard]] cudaStream_t handle() const { return handle_; }
   [[nodiscard]] Runtime& runtime() const { return runtime_; }
 
-  template <class T>
-  [[nodiscard]] T* allocate(int64_t count) const {
-    return static_cast<T*>(runtime_.allocate_scratch(greater<size_t>(count * sizeof(T), 1)));
+  [[nodiscard]] bool is_capturing() const {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(handle_, &status), "query the stream");
+    return status != cudaStreamCaptureStatusNone;
   }
 
-  // The grid may have fewer than `threads` threads, so kernels use the loops below.
+  // How many of `items` each warp should take: `most`, or fewer if the device would not be full.
+  // It is a power of two from `least` to `most`.
+  [[nodiscard]] int items_per_warp(int64_t items, int least, int most) const {
+    const int64_t warps = int64_t{processors_} * knob("X_FILL", kWarpsToFillProcessor);
+    while (most > least && items < most * warps) most /= 2;
+    return most;
+  }
+
+  // Starts at least `threads` threads. A grid can hold 2^31 - 1 blocks, which is more than any
+  // batch that fits in memory needs, so no kernel has to loop over its grid.
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t threads, BlockShape block,
               const Arguments&... arguments) const {
     if (threads == 0) return;
+    require(divide_up(threads, block.threads) <= INT32_MAX, "this batch needs ", threads,
+            " threads, which is more than CUDA can start");
     cudaLaunchConfig_t config = {};
-    config.gridDim =
-        static_cast<unsigned>(lesser<int64_t>(divide_up(threads, block.threads), max_blocks_));
+    config.gridDim = static_cast<unsigned>(divide_up(threads, block.threads));
     config.blockDim = block.threads;
     config.dynamicSmemBytes = block.shared_bytes;
     config.stream = handle_;
@@ -58,9 +82,7 @@ class Stream {
 
   template <class T>
   [[nodiscard]] T read(const T* on_device, const char* cause) const {
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    check(cudaStreamIsCapturing(handle_, &status), "query the stream");
-    require(status == cudaStreamCaptureStatusNone, cause,
+    require(!is_capturing(), cause,
             " waits for the device, so it cannot be captured in a CUDA graph");
     T value = {};
     check(cudaMemcpyAsync(&value, on_device, sizeof(T), cudaMemcpyDeviceToHost, handle_),
@@ -72,12 +94,12 @@ class Stream {
  private:
   Runtime& runtime_;
   cudaStream_t handle_;
-  int max_blocks_ = 0;
+  int processors_ = 0;
 };
 
-constexpr BlockShape kSingleThread = {1, 0};
-
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+__device__ __forceinline__ int warp_in_block() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ int64_t thread_index() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
@@ -87,19 +109,9 @@ __device__ __forceinline__ int64_t thread_count() {
   return static_cast<int64_t>(gridDim.x) * blockDim.x;
 }
 
-// Calls body(item) for each item, in one thread.
-template <class Body>
-__device__ __forceinline__ void for_each_thread_item(int64_t items, Body&& body) {
-  for (int64_t item = thread_index(); item < items; item += thread_count()) body(item);
-}
-
-// Calls body(item) for each item, in all lanes of one warp, which may therefore shuffle.
-template <class Body>
-__device__ __forceinline__ void for_each_warp_item(int64_t items, Body&& body) {
-  for (int64_t item = thread_index() / kWarpSize; item < items;
-       item += thread_count() / kWarpSize) {
-    body(item);
-  }
+// The same in all lanes of a warp, so a test of it keeps the warp together.
+__device__ __forceinline__ int64_t warp_index() {
+  return static_cast<int64_t>(static_cast<uint64_t>(thread_index()) / kWarpSize);
 }
 
 }  // namespace tbe::cuda

@@ -1,8 +1,11 @@
 // The gradient of the per-sample weights.
+#include <optional>
+
 #include "calls.cuh"
-#include "device_batch.cuh"
-#include "lanes.cuh"
+#include "group.cuh"
+#include "output_rows.cuh"
 #include "read_row.cuh"
+#include "warp.cuh"
 
 namespace tbe::cuda {
 namespace {
@@ -10,8 +13,8 @@ namespace {
 // This lane's share of the dot product of an id's row with its bag's gradient.
 template <class Weight>
 __device__ __forceinline__ float partial_product(const BatchView& batch, int64_t position, int rank,
-                                                 float max_gradient, const GlobalDecay& decay,
-                                                 const bool* wanted) {
+                                                 const OutputGradient& gradient,
+                                                 const GlobalDecay& decay, const bool* wanted) {
   constexpr int kWidth = kWidthOf<Weight>;
   if (!batch.is_in_a_bag(position)) return 0;
   const Segment& segment = batch.segment_of_id(position);
@@ -20,17 +23,17 @@ __device__ __forceinline__ float partial_product(const BatchView& batch, int64_t
   if (row == kNoRow || (wanted != nullptr && !wanted[segment.feature])) return 0;
 
   const auto destination = batch.destination_of_id(segment, position);
+  const char* source = gradient.at(destination.element);
   float product = 0;
   for (int column = rank * kWidth; column < table.dim; column += kLanesPerProduct * kWidth) {
     const int count = lesser(table.dim - column, kWidth);
     const auto weights = load_packed<kWidth, Access::kReadOnly>(
-        table.weights.row<const Weight>(row) + column, count);
-    const Vector<kWidth> gradient = with_type(batch.output.dtype, [&](auto type) {
-      const auto* source = static_cast<const decltype(type)*>(batch.output.data);
-      return load_packed<kWidth, Access::kReadOnly>(source + destination.element + column, count)
-          .unpack();
+        table.weights.row<const Weight>(row) + column, count, false);
+    const Vector<kWidth> values = with_type(gradient.values.dtype, [&](auto type) {
+      const auto* typed = reinterpret_cast<const decltype(type)*>(source);
+      return load_packed<kWidth, Access::kReadOnly>(typed + column, count, false).unpack();
     });
-    product += (weights.unpack() * clip(gradient, max_gradient)).sum();
+    product += (weights.unpack() * clip(values, gradient.limit)).sum();
   }
   return product * destination.scale * decay_factor(decay, table, row);
 }
@@ -39,29 +42,39 @@ constexpr int kProductsPerWarp = kWarpSize / kLanesPerProduct;
 
 // A group of kLanesPerProduct lanes per id.
 template <class Weight>
-__global__ void __launch_bounds__(kBlockThreads, kMinBlocksPerProcessor)
-    multiply_rows(const BatchView batch, const ReadOptions read, float max_gradient,
+__global__ void __launch_bounds__(kBlockThreads, 8)
+    multiply_rows(const BatchView batch, const ReadOptions read, const OutputGradient gradient,
                   const bool* wanted, float* products) {
   const GlobalDecay decay(read.global_decay, read.clock);
   const LaneGroup group(kLanesPerProduct);
   const int64_t ids = batch.ids.indices.size;
-  for_each_warp_item(divide_up(ids, kProductsPerWarp), [&](int64_t warp) {
-    const int64_t position = warp * kProductsPerWarp + group.index;
-    const float product = group.sum(
-        partial_product<Weight>(batch, position, group.rank, max_gradient, decay, wanted));
-    if (group.rank == 0 && position < ids) products[position] = product;
-  });
+
+  const int64_t position = warp_index() * kProductsPerWarp + group.index;
+  const float product =
+      group.sum(partial_product<Weight>(batch, position, group.rank, gradient, decay, wanted));
+  if (group.rank == 0 && position < ids) products[position] = product;
 }
 
 }  // namespace
 
 void sample_weight_gradient(const Stream& stream, const Batch& batch, float max_gradient,
                             const ReadOptions& read, const bool* wanted, float* gradient) {
-  Upload upload;
-  const BatchView view = send_batch(stream, batch, upload);
+  // Of an early grouping this needs only the repaired batch, so it does not wait for the sort.
+  const EarlyGrouping* const early = EarlyGrouping::of(batch, stream);
+  Scratch scratch;
+  std::optional<DeviceBatch> late;
+  if (early == nullptr) {
+    late.emplace(batch, scratch);
+    scratch.allocate(stream);
+    late->send(stream, scratch);
+  }
+  const DeviceBatch& on_device = late ? *late : early->grouper.batch();
+  BatchView view = on_device.view();
+  view.ids = batch.ids;  // the lookup's own tensors may be gone
   with_type(batch.tables[0].weights.dtype, [&](auto type) {
     stream.launch(multiply_rows<decltype(type)>, batch.ids.indices.size * kLanesPerProduct, {},
-                  view, read, max_gradient, wanted, gradient);
+                  view, read, OutputGradient(batch, on_device.output_stride(), max_gradient),
+                  wanted, gradient);
   });
 }
 

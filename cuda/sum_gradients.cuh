@@ -1,78 +1,73 @@
-// REDUCE: sums of gradient rows, always in the same order.
+// REDUCE: sums of gradient rows. The order of a sum follows from the run and the table's dim alone,
+// never from where the run lies among the others.
 #pragma once
 
 #include "group.cuh"
-#include "vector.cuh"
+#include "output_rows.cuh"
+
+extern __shared__ uint4 tbe_shared_memory[];
 
 namespace tbe::cuda {
 
-template <class T>
-struct Term {
-  const T* values;
+// One row to add. A lane works out each term once and leaves it in shared memory, from where all
+// the lanes that share the row read it with one instruction.
+struct alignas(16) Term {
+  const char* values;
   float scale;
 };
 
-// The sum of term(begin), term(begin + step), ... before `end`, of `count` columns each.
-template <int kWidth, int kInFlight, class TermAt>
-__device__ __forceinline__ Vector<kWidth> sum_terms(unsigned begin, unsigned end, unsigned step,
-                                                    int count, float limit, TermAt&& term_at) {
-  using Loaded = decltype(load_packed<kWidth, Access::kReadOnly>(term_at(0).values, 0));
-  Vector<kWidth> sum = 0.0F;
+__device__ __forceinline__ Term term_of(const Groups& groups, const OutputGradient& gradient,
+                                        const Source& source) {
+  return {gradient.at(source.position * groups.unit), source.scale};
+}
+
+// One lane's columns of a row: kWidth, or the fewer that are left at its end, or none.
+struct Columns {
+  int first;
+  int count;
+};
+
+// Adds terms[0], terms[step], ... before `end` to `sum`, in that order.
+template <class T, int kInFlight, bool kIsPlain, int kWidth>
+__device__ __forceinline__ void add_terms_as(Vector<kWidth>& sum, const Term* terms, int end,
+                                             int step, const Columns& columns, float limit) {
+  // Without a first value, the compiler would reserve these registers from the kernel's start.
+  Packed<T, kWidth> loaded[kInFlight] = {};
+  float scales[kInFlight] = {};
   TBE_NO_UNROLL
-  for (unsigned first = begin; first < end; first += kInFlight * step) {
-    Loaded loaded[kInFlight] = {};
-    float scales[kInFlight] = {};
+  for (; end > 0; end -= kInFlight * step, terms += kInFlight * step) {
     TBE_UNROLL
-    for (unsigned i = 0; i < kInFlight; ++i) {
-      if (first + i * step >= end) break;
-      const auto term = term_at(first + i * step);
-      loaded[i] = load_packed<kWidth, Access::kReadOnly>(term.values, count);
+    for (int i = 0; i < kInFlight; ++i) {
+      if (i * step >= end) break;
+      const Term term = terms[i * step];
+      loaded[i] = load_packed<kWidth, Access::kReadOnly>(
+          reinterpret_cast<const T*>(term.values) + columns.first, columns.count, kIsPlain);
       scales[i] = term.scale;
     }
     TBE_UNROLL
-    for (unsigned i = 0; i < kInFlight; ++i) sum += scales[i] * clip(loaded[i].unpack(), limit);
+    for (int i = 0; i < kInFlight; ++i) {
+      if (i * step >= end) break;
+      sum += scales[i] * clip(loaded[i].unpack(), kIsPlain ? kNoClipping : limit);
+    }
   }
-  return sum;
 }
 
-// The gradient that some entries bring to `count` columns from `column` on.
-template <int kWidth, int kInFlight>
-__device__ __forceinline__ Vector<kWidth> sum_entries(const Groups& groups, unsigned begin,
-                                                      unsigned end, unsigned step, int column,
-                                                      int count) {
-  return with_type(groups.gradient.dtype, [&](auto type) {
+// The same for any gradient. The unusual ones take more code per load, so fewer are unrolled.
+template <int kInFlight, int kWidth>
+__device__ __forceinline__ void add_terms(Vector<kWidth>& sum, const OutputGradient& gradient,
+                                          const Term* terms, int end, int step,
+                                          const Columns& columns) {
+  with_type(gradient.values.dtype, [&](auto type) {
     using T = decltype(type);
-    const T* base = static_cast<const T*>(groups.gradient.data) + column;
-    return sum_terms<kWidth, kInFlight>(
-        begin, end, step, count, groups.max_gradient, [&](unsigned entry) {
-          const Source source = groups.sources[entry];
-          return Term<T>{base + source.position * groups.unit, source.scale};
-        });
+    if (!gradient.is_plain) {
+      add_terms_as<T, divide_up(kInFlight, 4), false>(sum, terms, end, step, columns,
+                                                      gradient.limit);
+    } else if (end == 1) {  // as for most rows of a large table
+      add_terms_as<T, 1, true>(sum, terms, 1, step, columns, kNoClipping);
+    } else {
+      add_terms_as<T, kInFlight, true>(sum, terms, end, step, columns, kNoClipping);
+    }
   });
 }
-
-// A run longer than kRunChunk is cut into chunks, which are summed side by side.
-struct Chunks {
-  int64_t length = kRunChunk;
-  int64_t count;
-  int64_t first_slot;
-
-  TBE_INLINE Chunks(int64_t run_begin, int64_t run_length) {
-    // About the root of the run's length, which bounds both the chunks and the sum over them.
-    count = divide_up(run_length, kRunChunk);
-    for (; count > length; count = divide_up(count, 2)) length *= 2;
-    // Two slots per kRunChunk entries are enough that no two runs meet.
-    first_slot = run_begin / kRunChunk * 2;
-  }
-};
-
-struct ChunkSums {
-  float* values;
-  int64_t stride;
-
-  [[nodiscard]] TBE_INLINE float* slot(int64_t index) const { return values + index * stride; }
-};
-
-ChunkSums sum_long_runs(const Stream& stream, const Groups& groups);
 
 }  // namespace tbe::cuda

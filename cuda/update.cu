@@ -1,5 +1,5 @@
 // The sink that applies an update rule in place.
-#include <algorithm>
+#include <optional>
 
 #include "calls.cuh"
 #include "core/row.h"
@@ -9,65 +9,118 @@
 namespace tbe::cuda {
 namespace {
 
-template <class Rule, class Weight, int kLaneWidth>
-struct RuleSink {
-  static constexpr int kWidth = kLaneWidth;
+template <class Rule, class Weight>
+struct TableUpdate {
+  Update<Rule> update;
+  const Table& table;
+  int32_t table_index;
 
-  const Update<Rule>* update;
-
-  __device__ __forceinline__ void prefetch(const Table& table, int64_t row,
-                                           const Lanes<kWidth>& lanes) const {
-    lanes.for_each_slice([&](const auto& slice) {
-      cuda::prefetch(table.weights.row<Weight>(row) + slice.column);
-      for_each_state<Rule>([&](auto index, auto per_element) {
-        const RowArray& state = table.states[index];
-        cuda::prefetch(state.row(row) + (per_element ? slice.column * size_of(state.dtype) : 0));
+  template <class Lanes>
+  __device__ __forceinline__ void fetch(int64_t row, const Lanes& lanes) const {
+    lanes.fetch_elements(0, table.weights.row<const Weight>(row));
+    for_each_state<Rule>([&](auto index, auto per_element) {
+      with_state_row(table.states[index], row, [&](const auto* state) {
+        if constexpr (per_element) {
+          lanes.fetch_elements(index + 1, state);
+        } else {
+          lanes.fetch_value(index + 1, state);
+        }
       });
     });
-    if (update->policy.global_decay.active()) cuda::prefetch(table.prev_iter.row(row));
+    if (update.policy.global_decay.active()) cuda::prefetch(table.prev_iter.row(row));
   }
 
-  __device__ __forceinline__ void take(const Table& table, int32_t table_index, const Run& run,
-                                       const Lanes<kWidth>& lanes) const {
-    Row<Rule, Weight, Lanes<kWidth>> row(update->policy, table, table_index, run.row, lanes);
-    row.begin(update->policy.global_decay);
-    row.update(update->rule.formula(row));
+#ifdef X_PREFETCH
+  template <class Lanes>
+  __device__ __forceinline__ void prefetch(int64_t row, const Lanes& lanes) const {
+    lanes.for_each_slice([&](const auto& slice) {
+      if (slice.columns.count <= 0) return;
+      cuda::prefetch(table.weights.row<Weight>(row) + slice.columns.first);
+      for_each_state<Rule>([&](auto index, auto per_element) {
+        const RowArray& state = table.states[index];
+        cuda::prefetch(state.row(row) +
+                       (per_element ? slice.columns.first * size_of(state.dtype) : 0));
+      });
+    });
+  }
+#endif
+
+  template <class Lanes>
+  __device__ __forceinline__ void take(int64_t row, unsigned /*entry*/, const Lanes& lanes) const {
+    Row<Rule, Weight, Lanes> view(update.policy, table, table_index, row, lanes);
+    view.begin(update.policy.global_decay);
+    view.update(update.rule.formula(view));
   }
 };
 
-// One thread. It alone reads and advances the clock, so no block can see the wrong step.
-template <class Rule>
-__global__ void __launch_bounds__(kBlockThreads)
-    begin_step(const __grid_constant__ UpdateOptions options, Update<Rule>* update) {
-  *update = Update<Rule>(options);
-  ++*options.clock.updates;
-}
+template <class Rule, class Weight>
+struct RuleSink {
+  // A lane moves 16 bytes of the widest thing that a row has per element.
+  static constexpr int kWidestVector =
+      has_per_element_state<Rule>() ? kWidthOf<float> : kWidthOf<Weight>;
+
+  const Update<Rule>* update;
+
+  static bool is_whole(const Table& table, int width) {
+    bool all = has_whole_vectors(table.weights, table.dim, width);
+    for_each_state<Rule>([&](auto index, auto per_element) {
+      if (per_element) all &= has_whole_vectors(table.states[index], table.dim, width);
+    });
+    return all;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ TableUpdate<Rule, Weight> for_table(
+      const Table& table, int32_t index) const {
+    return {*update, table, index};
+  }
+};
+
+// Works out the constants of the step. One thread alone reads and advances the clock, so that no
+// block can see the wrong step.
+struct BeginStep {
+  UpdateOptions options;
+  char* update;  // the Update of the options' rule
+
+  __device__ __forceinline__ void operator()() const {
+    UpdateRules::visit(options.rule, [&](auto tag) {
+      using Rule = typename decltype(tag)::Type;
+      *reinterpret_cast<Update<Rule>*>(update) = Update<Rule>(options);
+    });
+    ++*options.clock.updates;
+  }
+};
 
 }  // namespace
 
 void update(const Stream& stream, const Batch& batch, float max_gradient,
             const UpdateOptions& options) {
   // Whatever can run out of memory comes before the first write.
-  Upload upload;
-  const Groups groups = group_by_row(stream, batch, max_gradient, upload);
-  const ChunkSums sums = sum_long_runs(stream, groups);
+  Scratch scratch;
+  EarlyGrouping* const early = EarlyGrouping::of(batch, stream);
+  std::optional<Grouper> late;
+  const Grouper& grouper = early != nullptr ? early->grouper : late.emplace(batch, scratch);
+  ChunkSums sums;
+  sums.reserve(grouper.groups(), scratch);
+  BeginStep begin_step = {options, nullptr};
+  UpdateRules::visit(options.rule, [&](auto tag) {
+    scratch.reserve(sizeof(Update<typename decltype(tag)::Type>), &begin_step.update);
+  });
+  scratch.allocate(stream);
+
+  early != nullptr ? early->sorting.join() : late->run(stream, scratch);
+  const OutputGradient gradient(batch, grouper.batch().output_stride(), max_gradient);
+  sum_long_runs(stream, grouper.groups(), gradient, sums, begin_step);
   UpdateRules::visit(options.rule, [&](auto tag) {
     using Rule = typename decltype(tag)::Type;
-    auto* step = stream.allocate<Update<Rule>>(1);
-    stream.launch(begin_step<Rule>, 1, kSingleThread, options, step);
     with_type(batch.tables[0].weights.dtype, [&](auto type) {
-      using Weight = decltype(type);
-      // A lane moves 16 bytes of the widest thing that a row has per element.
-      constexpr int kWidth = has_per_element_state<Rule>() ? kWidthOf<float> : kWidthOf<Weight>;
-      // The width orders a row's sums, so tables outside the batch get no say in it: replicas
-      // have other shards beside them on each rank.
-      const auto is_whole = [&](const Segment& segment) {
-        return has_whole_vectors<Weight>(batch.tables[segment.table]);
-      };
-      if (std::all_of(batch.segments.begin(), batch.segments.end(), is_whole)) {
-        return sink_groups(stream, groups, sums, RuleSink<Rule, Weight, kWidth>{step});
-      }
-      sink_groups(stream, groups, sums, RuleSink<Rule, Weight, kNarrowWidth>{step});
+#ifdef X_FEW
+      if constexpr (!std::is_same_v<decltype(type), BFloat16> &&
+                    (std::is_same_v<Rule, Sgd> || std::is_same_v<Rule, Adagrad<Per::kRow>> ||
+                     std::is_same_v<Rule, Adam<Per::kElement>>))
+#endif
+        sink_groups(stream, batch, grouper.groups(), gradient, sums,
+                    RuleSink<Rule, decltype(type)>{
+                        reinterpret_cast<const Update<Rule>*>(begin_step.update)});
     });
   });
 }

@@ -17,9 +17,9 @@ constexpr int kWidthOf = 16 / sizeof(T);
 // halves would touch the same sectors in separate accesses.
 constexpr int kNarrowWidth = 4;
 
-template <class Weight>
-TBE_INLINE bool has_whole_vectors(const Table& table) {
-  return table.weights.aligned_to(16) && table.dim % kWidthOf<Weight> == 0;
+// Whether every row of `dim` elements is a number of aligned vectors of `width`.
+TBE_INLINE bool has_whole_vectors(const RowArray& array, int dim, int width) {
+  return array.aligned_to(lesser(width * size_of(array.dtype), 16)) && dim % width == 0;
 }
 
 template <int kWidth>
@@ -80,6 +80,13 @@ template <class T, int kWidth>
 struct Packed {
   uint32_t words[kWidth * sizeof(T) / 4];  // as 16-bit values, they would take a register each
 
+  static __device__ __forceinline__ Packed of(const Vector<kWidth>& vector) {
+    T elements[kWidth];
+    TBE_UNROLL
+    for (int i = 0; i < kWidth; ++i) elements[i] = from_float<T>(vector[i]);
+    return bit_cast<Packed>(elements);
+  }
+
   [[nodiscard]] __device__ __forceinline__ Vector<kWidth> unpack() const {
     return Vector<kWidth>::of([&](int i) {
       if constexpr (std::is_same_v<T, float>) {
@@ -107,9 +114,12 @@ __device__ __forceinline__ T opaque(T value) {
 
 enum class Access : uint8_t {
   kReadWrite,
-  kReadOnly,         // nothing in this kernel writes the memory
-  kReadOnlyAligned,  // the same, for a whole vector that is known to be aligned to 16 bytes
+  kReadOnly,  // nothing in this kernel writes the memory
 };
+
+// The type in which a whole, aligned vector moves.
+template <class T, int kWidth>
+using WholePiece = std::conditional_t<kWidth * sizeof(T) >= sizeof(uint4), uint4, uint2>;
 
 // Calls `body` with a value of the widest type in which `count` elements at `address` can move.
 template <int kWidth, class T, class Body>
@@ -123,50 +133,63 @@ __device__ __forceinline__ void with_widest_piece(const T* address, int count, B
   body(std::conditional_t<sizeof(T) == 4, unsigned, unsigned short>{});
 }
 
-// Loads the first `count` elements; the others are 0.
-template <int kWidth, Access kAccess, class T>
-__device__ __forceinline__ Packed<T, kWidth> load_packed(const T* source, int count) {
-  source = opaque(source);
-  count = opaque(count);
-  Packed<T, kWidth> packed;
-  const auto load_as = [&](auto type) {
-    using Piece = decltype(type);
-    constexpr int kPieces = kWidth * sizeof(T) / sizeof(Piece);
-    Piece pieces[kPieces] = {};
-    TBE_UNROLL
-    for (int i = 0; i < kPieces; ++i) {
-      if (kAccess != Access::kReadOnlyAligned && i * (kWidth / kPieces) >= count) break;
-      const Piece* address = reinterpret_cast<const Piece*>(source) + i;
-      pieces[i] = kAccess == Access::kReadWrite ? __ldca(address) : __ldg(address);
-    }
-    memcpy(&packed, pieces, sizeof(packed));
-  };
-  if constexpr (kAccess == Access::kReadOnlyAligned) {
-    load_as(uint4{});
-  } else {
-    with_widest_piece<kWidth>(source, count, load_as);
+// Loads `count` elements in pieces of one type; the others are 0.
+template <class Piece, int kWidth, Access kAccess, class T>
+__device__ __forceinline__ Packed<T, kWidth> load_pieces(const T* source, int count) {
+  constexpr int kPieces = kWidth * sizeof(T) / sizeof(Piece);
+  Piece pieces[kPieces] = {};
+  TBE_UNROLL
+  for (int i = 0; i < kPieces; ++i) {
+    if (i * (kWidth / kPieces) >= count) break;
+    const Piece* address = reinterpret_cast<const Piece*>(source) + i;
+    pieces[i] = kAccess == Access::kReadWrite ? __ldca(address) : __ldg(address);
   }
+  Packed<T, kWidth> packed;
+  memcpy(&packed, pieces, sizeof(packed));
   return packed;
 }
 
-// Stores the first `count` elements, rounded to the nearest.
+// Loads the first `count` elements; the others are 0. `is_whole` promises that all of the vector
+// is there and aligned, which spares the tests.
+template <int kWidth, Access kAccess, class T>
+__device__ __forceinline__ Packed<T, kWidth> load_packed(const T* source, int count,
+                                                         bool is_whole) {
+  if (is_whole) return load_pieces<WholePiece<T, kWidth>, kWidth, kAccess>(source, kWidth);
+  source = opaque(source);
+  count = opaque(count);
+  Packed<T, kWidth> packed;
+  with_widest_piece<kWidth>(source, count, [&](auto piece) {
+    packed = load_pieces<decltype(piece), kWidth, kAccess>(source, count);
+  });
+  return packed;
+}
+
+template <class Piece, class T, int kWidth>
+__device__ __forceinline__ void store_pieces(T* target, const Packed<T, kWidth>& packed,
+                                             int count) {
+  constexpr int kPieces = kWidth * sizeof(T) / sizeof(Piece);
+  Piece pieces[kPieces];
+  memcpy(pieces, &packed, sizeof(packed));
+  TBE_UNROLL
+  for (int i = 0; i < kPieces; ++i) {
+#ifdef X_STCS
+    if (i * (kWidth / kPieces) < count) __stcs(reinterpret_cast<Piece*>(target) + i, pieces[i]);
+#else
+    if (i * (kWidth / kPieces) < count) __stwb(reinterpret_cast<Piece*>(target) + i, pieces[i]);
+#endif
+  }
+}
+
+// Stores the first `count` elements, rounded to the nearest. `is_whole` is as for a load.
 template <class T, int kWidth>
-__device__ __forceinline__ void store_vector(T* target, const Vector<kWidth>& vector, int count) {
+__device__ __forceinline__ void store_vector(T* target, const Vector<kWidth>& vector, int count,
+                                             bool is_whole) {
+  const auto packed = Packed<T, kWidth>::of(vector);
+  if (is_whole) return store_pieces<WholePiece<T, kWidth>>(target, packed, kWidth);
   target = opaque(target);
   count = opaque(count);
-  T packed[kWidth];
-  TBE_UNROLL
-  for (int i = 0; i < kWidth; ++i) packed[i] = from_float<T>(vector[i]);
-  with_widest_piece<kWidth>(target, count, [&](auto type) {
-    using Piece = decltype(type);
-    constexpr int kPieces = kWidth * sizeof(T) / sizeof(Piece);
-    Piece pieces[kPieces];
-    memcpy(pieces, packed, sizeof(packed));
-    TBE_UNROLL
-    for (int i = 0; i < kPieces; ++i) {
-      if (i * (kWidth / kPieces) < count) __stwb(reinterpret_cast<Piece*>(target) + i, pieces[i]);
-    }
-  });
+  with_widest_piece<kWidth>(
+      target, count, [&](auto piece) { store_pieces<decltype(piece)>(target, packed, count); });
 }
 
 // Starts to bring the memory into the L2 cache, without holding a register for it.

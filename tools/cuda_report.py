@@ -6,12 +6,12 @@ names end in `_rows`) have 128-bit global loads and a theoretical occupancy of a
 
 import argparse
 import re
-import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from sass.binary import attributes, demangle, dump, listings, sections
 
 MIN_OCCUPANCY = 0.5
 
@@ -104,12 +104,6 @@ class Kernel:
         return occupancy(self.arch, self.threads, self.registers, shared_bytes)
 
 
-def sections(dump: str, heading: str) -> dict[str, str]:
-    """The text under each line that matches `heading`, by the symbol that it captures."""
-    parts = re.split(f"^{heading}$", dump, flags=re.MULTILINE)
-    return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-
 def launch_bound(info: str) -> int:
     match = re.search(r"EIATTR_MAX_THREADS\s+Format:\s+\w+\s+Value:\s+(\w+) (\w+) (\w+)", info)
     if match is None:
@@ -125,8 +119,7 @@ def count_instructions(sass: str, opcode: str) -> int:
 def parse_kernels(arch: Architecture, usage: str, elf: str, sass: str) -> list[Kernel]:
     """Joins what cuobjdump prints for -res-usage, -elf and -sass."""
     usages = sections(usage, r" Function (\S+):")
-    infos = sections(elf, r"\.nv\.info\.(\S+)")
-    listings = sections(sass, r"\s*Function : (\S+)")
+    infos, code = attributes(elf), listings(sass)
     reserved = RESERVED_SHARED_BYTES if arch.lists_reserved_shared else 0
 
     kernels = []
@@ -141,41 +134,19 @@ def parse_kernels(arch: Architecture, usage: str, elf: str, sass: str) -> list[K
                 registers=used["REG"],
                 stack_bytes=used["STACK"],
                 local_bytes=used["LOCAL"],
-                local_accesses=count_instructions(listings[symbol], "(?:LDL|STL)"),
+                local_accesses=count_instructions(code[symbol], "(?:LDL|STL)"),
                 static_shared_bytes=max(used["SHARED"] - reserved, 0),
-                wide_loads=count_instructions(listings[symbol], r"LDG(?:\.\w+)*\.128"),
+                wide_loads=count_instructions(code[symbol], r"LDG(?:\.\w+)*\.128"),
             )
         )
     return kernels
 
 
-def run(*command: str, stdin: str = "") -> str:
-    result = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed: {result.stderr.strip()}")
-    return result.stdout
-
-
-def find_tool(name: str) -> str:
-    """Prefers the copy in NVIDIA's wheels to one on PATH."""
-    for packages in sys.path:
-        for tool in sorted(Path(packages).glob(f"nvidia/*/bin/{name}")):
-            return str(tool)
-    return shutil.which(name) or sys.exit(f"{name} is neither in a wheel of NVIDIA's nor on PATH")
-
-
-def demangle(symbols: Iterable[str]) -> list[str]:
-    return run(find_tool("c++filt"), "--no-params", stdin="\n".join(symbols)).splitlines()
-
-
 def read_kernels(binaries: Iterable[Path], arch_name: str) -> list[Kernel]:
-    # cuobjdump runs nvdisasm, which it finds beside itself or on PATH.
-    cuobjdump = find_tool("cuobjdump")
     kernels: set[Kernel] = set()  # several objects may instantiate the same template
     for binary in binaries:
         usage, elf, sass = (
-            run(cuobjdump, "-arch", arch_name, dump, str(binary))
-            for dump in ("-res-usage", "-elf", "-sass")
+            dump(binary, arch_name, what) for what in ("-res-usage", "-elf", "-sass")
         )
         kernels.update(parse_kernels(ARCHITECTURES[arch_name], usage, elf, sass))
     return sorted(kernels, key=lambda kernel: (kernel.short_name, kernel.name))

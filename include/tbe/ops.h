@@ -100,7 +100,7 @@ inline void update(const Layout& layout, const Bags& bags, const OutputGradient&
                   options.optimizer, options.parameters, options.learning_rate, options.step,
                   options.seed, options.max_norm, static_cast<int64_t>(options.weight_decay_mode),
                   options.decay.weight_decay, options.decay.start_iter, options.decay.lower_bound,
-                  /*row_ids=*/std::nullopt);
+                  /*row_ids=*/std::nullopt, /*grouping=*/std::nullopt);
 }
 
 // The gradient of the first buffer, seen as a matrix of `width` columns.
@@ -120,11 +120,11 @@ inline at::Tensor per_sample_weights_gradient(const Layout& layout, const Bags& 
                                               const PerSampleWeightsGradientOptions& options = {}) {
   static const auto op = detail::find_op("tbe::per_sample_weights_gradient");
   const auto& [learning_rate, step, decay] = options.pending;
-  const auto results =
-      detail::call_op(op, layout.buffers, layout.tables, layout.feature_tables, bags.indices,
-                      bags.offsets, bags.batch_sizes, static_cast<int64_t>(bags.pooling_mode),
-                      gradient.values, gradient.max_gradient, options.feature_requires_grad,
-                      learning_rate, step, decay.weight_decay, decay.start_iter, decay.lower_bound);
+  const auto results = detail::call_op(
+      op, layout.buffers, layout.tables, layout.feature_tables, bags.indices, bags.offsets,
+      bags.batch_sizes, static_cast<int64_t>(bags.pooling_mode), gradient.values,
+      gradient.max_gradient, options.feature_requires_grad, learning_rate, step, decay.weight_decay,
+      decay.start_iter, decay.lower_bound, /*grouping=*/std::nullopt);
   return results[0].toTensor();
 }
 

@@ -47,6 +47,43 @@ class Lookup(NamedTuple):
             indices, offsets, lambda slots: self._pool(slots, offsets, sample_weights)
         )
 
+    def can_group_ahead(self) -> bool:
+        """Whether forward can start to group the ids for backward, which only a GPU gains from.
+
+        A compiled graph cannot carry a grouping, and a cache may give backward other slots.
+        """
+        if torch.compiler.is_compiling() or self.stay is not None:
+            return False
+        return self.step.is_cuda or (self.step.is_cpu and _library.emulates_cuda())
+
+    def run_and_group(
+        self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the output, a copy of the learning rate, and the ops' ``grouping``."""
+        rule = self.rule
+        results: tuple[Tensor, Tensor, Tensor] = _library.lookup_and_group(
+            self.buffers,
+            self.tables,
+            self.feature_tables,
+            indices,
+            offsets,
+            sample_weights,
+            self.batch_sizes,
+            self.pooling_mode,
+            self.output_shape,
+            self.output_dtype,
+            self.bounds_check_mode,
+            self.bounds_check_warning,
+            rule.optimizer,
+            self.learning_rate,
+            self.step,
+            rule.weight_decay_mode,
+            rule.weight_decay,
+            rule.start_iter,
+            rule.lower_bound,
+        )
+        return results
+
     def _pool(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
         output: Tensor = _library.lookup(
             self.buffers,
@@ -106,7 +143,11 @@ def refuse_create_graph(sample_weights_need_gradient: bool) -> None:
 
 
 def _sample_weights_gradient(
-    ctx: Any, saved: tuple[Any, ...], gradient: Tensor, learning_rate: Tensor
+    ctx: Any,
+    saved: tuple[Any, ...],
+    gradient: Tensor,
+    learning_rate: Tensor,
+    grouping: Tensor | None = None,
 ) -> Tensor | None:
     """For the backward of either function below, whose first five inputs are the same."""
     if not ctx.needs_input_grad[3]:
@@ -125,6 +166,7 @@ def _sample_weights_gradient(
         lookup.max_gradient,
         feature_requires_grad,
         *lookup.global_decay(learning_rate),
+        grouping=grouping,
     )
     return result.to(sample_weights.dtype)
 
@@ -134,7 +176,13 @@ def _fused_backward(ctx: Any, saved: tuple[Any, ...], gradient: Tensor) -> Tenso
     lookup: Lookup = ctx.lookup
     indices, offsets, sample_weights, _ = saved
     learning_rate = lookup.recall_learning_rate(ctx.learning_rate)
-    sample_weights_gradient = _sample_weights_gradient(ctx, saved, gradient, learning_rate)
+    grouping = ctx.grouping
+    if grouping is not None:
+        # A loss that is kept also keeps ctx. A second backward groups the ids again.
+        ctx.grouping = None
+    sample_weights_gradient = _sample_weights_gradient(
+        ctx, saved, gradient, learning_rate, grouping
+    )
     if ctx.needs_input_grad[5]:
         _library.update(
             lookup.buffers,
@@ -154,6 +202,7 @@ def _fused_backward(ctx: Any, saved: tuple[Any, ...], gradient: Tensor) -> Tenso
             lookup.seed,
             *lookup.rule[2:],
             lookup.row_ids,
+            grouping,
         )
     return sample_weights_gradient
 
@@ -173,7 +222,12 @@ class FusedLookup(torch.autograd.Function):
     ) -> Tensor:
         ctx.lookup = lookup
         ctx.save_for_backward(indices, offsets, sample_weights, feature_requires_grad)
-        ctx.learning_rate = lookup.remember_learning_rate()
+        if lookup.can_group_ahead() and ctx.needs_input_grad[5]:
+            output, ctx.learning_rate, ctx.grouping = lookup.run_and_group(
+                indices, offsets, sample_weights
+            )
+            return output
+        ctx.learning_rate, ctx.grouping = lookup.remember_learning_rate(), None
         return lookup.run(indices, offsets, sample_weights)
 
     @staticmethod

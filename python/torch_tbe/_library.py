@@ -1,5 +1,6 @@
 """Loads ``torch.ops.tbe`` and gives its ops their fake kernels."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ torch.ops.load_library(str(Path(_native.__file__).parent / "lib" / "libtbe.so"))
 _HOST = torch.device("cpu")
 
 lookup = torch.ops.tbe.lookup.default
+lookup_and_group = torch.ops._tbe.lookup_and_group.default
 update = torch.ops.tbe.update.default
 sparse_gradient = torch.ops.tbe.sparse_gradient.default
 per_sample_weights_gradient = torch.ops.tbe.per_sample_weights_gradient.default
@@ -21,6 +23,12 @@ per_sample_weights_gradient = torch.ops.tbe.per_sample_weights_gradient.default
 def build_info() -> dict[str, Any]:
     """What this build holds, and which back end and instruction set serve CPU tensors."""
     return _native.build_info()
+
+
+@cache
+def emulates_cuda() -> bool:
+    """Whether the CUDA source serves CPU tensors, which must then be treated as a GPU's are."""
+    return bool(build_info()["backend"] == "cuda-emulated")
 
 
 def _named(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +40,7 @@ def _named(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, 
     devices = [buffer.device for buffer in named["buffers"] if not buffer.is_cpu]
     device = next(iter(devices), indices.device if indices.is_cuda else _HOST)
     for name, value in named.items():
-        wanted = _HOST if name in ("tables", "feature_tables", "row_ids") else device
+        wanted = _HOST if name in ("tables", "feature_tables", "row_ids", "grouping") else device
         for tensor in value if isinstance(value, list | tuple) else [value]:
             if not isinstance(tensor, Tensor) or tensor.device == wanted:
                 continue
@@ -41,11 +49,20 @@ def _named(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, 
     return named
 
 
-def _fake_lookup(*args: Any, **kwargs: Any) -> Tensor:
-    named = _named(lookup, args, kwargs)
+def _fake_output(named: dict[str, Any]) -> Tensor:
     return torch.empty(
         named["output_shape"], dtype=named["output_dtype"], device=named["indices"].device
     )
+
+
+def _fake_lookup(*args: Any, **kwargs: Any) -> Tensor:
+    return _fake_output(_named(lookup, args, kwargs))
+
+
+def _fake_lookup_and_group(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    named = _named(lookup_and_group, args, kwargs)
+    grouping = torch.empty(1, dtype=torch.uint8, device=_HOST)
+    return _fake_output(named), torch.empty_like(named["learning_rate"]), grouping
 
 
 def _fake_update(*args: Any, **kwargs: Any) -> None:
@@ -68,13 +85,14 @@ def _fake_per_sample_weights_gradient(*args: Any, **kwargs: Any) -> Tensor:
 
 
 torch.library.register_fake(lookup, _fake_lookup)
+torch.library.register_fake(lookup_and_group, _fake_lookup_and_group)
 torch.library.register_fake(update, _fake_update)
 torch.library.register_fake(sparse_gradient, _fake_sparse_gradient)
 torch.library.register_fake(per_sample_weights_gradient, _fake_per_sample_weights_gradient)
 
 # A clone that the compiler can neither drop nor put off until backward: it claims to write
 # ``witness``, which the lookup takes next.
-_private_ops = torch.library.Library("_tbe", "DEF")
+_private_ops = torch.library.Library("_tbe", "FRAGMENT")
 _private_ops.define("snapshot(Tensor value, Tensor(a!) witness) -> Tensor")
 _private_ops.impl("snapshot", lambda value, witness: value.clone(), "CompositeExplicitAutograd")
 snapshot = torch.ops._tbe.snapshot.default

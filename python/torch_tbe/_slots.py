@@ -50,7 +50,7 @@ class Slots:
     def memory(self, pool: int) -> _native.SlotMemory:
         *arrays, ids = self._arrays[pool]
         # The emulator stands for a GPU, so it moves rows as one does.
-        if ids.is_cpu and _library.build_info()["backend"] == "cpu":
+        if ids.is_cpu and not _library.emulates_cuda():
             return _native.SlotMemory.on_host(self._layouts[pool].columns(arrays), ids.data_ptr())
         return _native.SlotMemory.moved_by(_Mover(self._streams, self._layouts[pool], arrays, ids))
 

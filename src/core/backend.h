@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <limits>
+#include <memory>
 #include <string>
 
 #include "core/faults.h"
@@ -23,8 +24,9 @@ class TBE_EXPORT Runtime {
   [[nodiscard]] virtual int device_index() const = 0;
   [[nodiscard]] virtual void* stream() const = 0;
 
-  // Device memory aligned to 64 bytes, for work that this call queues on the stream.
-  virtual void* allocate_scratch(size_t bytes) = 0;
+  // Device memory aligned to 64 bytes. Work that is queued on the stream may still use it after
+  // it is dropped; work on another stream may not.
+  virtual std::shared_ptr<void> allocate_scratch(size_t bytes) = 0;
 
   virtual void warn(const std::string& message) = 0;
 };
@@ -38,6 +40,18 @@ struct BoundsCheck {
 struct ReadOptions {
   GlobalDecayOptions global_decay;
   Clock clock;
+};
+
+// A copy of the learning rate, which an update must find as it was at the lookup.
+struct SavedRate {
+  const double* current = nullptr;
+  double* copy = nullptr;
+};
+
+// A back end's record of ids that it has grouped by row, or is grouping, ahead of their update.
+class TBE_EXPORT Grouping {
+ public:
+  virtual ~Grouping() = default;
 };
 
 constexpr float kNoClipping = std::numeric_limits<float>::infinity();
@@ -74,6 +88,18 @@ class TBE_EXPORT Backend {
 
   virtual void lookup(const Batch& batch, const ReadOptions& read, const BoundsCheck& check,
                       Runtime& runtime) const = 0;
+
+  // A lookup whose update will follow, so `batch.tables` include the states. The result may be
+  // given as `batch.grouping` to calls with the same tables and ids. It is null if the back end
+  // gains nothing from an early start.
+  virtual std::unique_ptr<Grouping> lookup_and_group(const Batch& batch, const ReadOptions& read,
+                                                     const BoundsCheck& check,
+                                                     const SavedRate& rate,
+                                                     Runtime& runtime) const {
+    lookup(batch, read, check, runtime);
+    *rate.copy = *rate.current;
+    return nullptr;
+  }
 
   // Updates each distinct row of the trainable tables once, and advances the clock.
   virtual void update(const Batch& batch, float max_gradient, const UpdateOptions& options,

@@ -63,9 +63,9 @@ struct Ids {
 
   [[nodiscard]] TBE_INLINE int64_t bags() const { return offsets.size - 1; }
 
-  // Repaired offsets are the running maximum of these.
-  [[nodiscard]] TBE_INLINE int64_t clamped_offset(int64_t position) const {
-    return lesser(greater<int64_t>(offsets[position], 0), indices.size);
+  // Repaired offsets are the running maximum of the clamped ones.
+  [[nodiscard]] TBE_INLINE int64_t clamp_offset(int64_t offset) const {
+    return lesser(greater<int64_t>(offset, 0), indices.size);
   }
 
   // What pooling multiplies each row of a bag by.
@@ -84,23 +84,26 @@ struct Output {
   }
 };
 
-// Everything but `tables` and `segments` themselves lies in the back end's memory.
+class Grouping;
+
+// Everything but `tables`, `segments` and `grouping` themselves lies in the back end's memory.
 struct Batch {
   std::vector<Table> tables;      // all with weights of one dtype
   std::vector<Segment> segments;  // in the order of the bags, covering them all
   Ids ids;
   Output output;
+  Grouping* grouping = nullptr;  // from Backend::lookup_and_group
 
   // Of a contiguous output.
   [[nodiscard]] TBE_EXPORT int64_t output_bytes() const;
 };
 
 // The last `i` in [0, count) with key(i) <= value, for ascending keys; 0 if there is none.
-template <class Key>
-TBE_INLINE int64_t last_not_above(int64_t count, int64_t value, Key&& key) {
-  int64_t low = 0;
+template <class Count, class Value, class Key>
+TBE_INLINE Count last_not_above(Count count, Value value, Key&& key) {
+  Count low = 0;
   while (count > 1) {
-    const int64_t half = count / 2;
+    const Count half = count / 2;
     if (key(low + half) <= value) low += half;
     count -= half;
   }

@@ -19,9 +19,9 @@ struct BatchView {
 
   // The next two take the position of an id that is in a bag.
   [[nodiscard]] TBE_INLINE const Segment& segment_of_id(int64_t position) const {
-    return segments[last_not_above(segment_count, position, [&](int64_t segment) TBE_LAMBDA {
-      return offsets[segments[segment].first_bag];
-    })];
+    return segments[last_not_above(
+        static_cast<uint32_t>(segment_count), position,
+        [&](uint32_t segment) TBE_LAMBDA { return offsets[segments[segment].first_bag]; })];
   }
 
   [[nodiscard]] TBE_INLINE int64_t bag_of_id(const Segment& segment, int64_t position) const {

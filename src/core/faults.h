@@ -26,6 +26,20 @@ struct Fault {
 // The values to check are numbered: first the offsets, then the indices.
 TBE_INLINE int64_t checked_values(const Ids& ids) { return ids.offsets.size + ids.indices.size; }
 
+// What the offset at `position` must keep to, given the repaired offset before it.
+struct OffsetRange {
+  int64_t low;
+  int64_t high;
+
+  TBE_INLINE OffsetRange(const Ids& ids, int64_t position, int64_t previous)
+      : low(position == ids.bags() ? ids.indices.size : previous),
+        high(position == 0 ? 0 : ids.indices.size) {}
+
+  [[nodiscard]] TBE_INLINE bool contains(int64_t offset) const {
+    return low <= offset && offset <= high;
+  }
+};
+
 // Fills `fault` and returns true if the value with that number is bad.
 TBE_INLINE bool find_fault(const BatchView& batch, int64_t number, Fault& fault) {
   const Ids& ids = batch.ids;
@@ -38,13 +52,9 @@ TBE_INLINE bool find_fault(const BatchView& batch, int64_t number, Fault& fault)
     return table.is_bad(fault.value);
   }
 
-  const bool is_first = number == 0;
-  const bool is_last = number == ids.bags();
-  const int64_t previous = is_first ? 0 : batch.offsets[number - 1];
-  const int64_t low = is_last ? ids.indices.size : previous;
-  const int64_t high = is_first ? 0 : ids.indices.size;
-  fault = {true, -1, -1, number, ids.offsets[number], low, high};
-  if (low <= fault.value && fault.value <= high) return false;
+  const OffsetRange valid(ids, number, number == 0 ? 0 : batch.offsets[number - 1]);
+  fault = {true, -1, -1, number, ids.offsets[number], valid.low, valid.high};
+  if (valid.contains(fault.value)) return false;
   if (batch.segment_count > 0) {
     const Segment& segment =
         batch.segments[last_not_above(batch.segment_count, number, [&](int64_t index) TBE_LAMBDA {

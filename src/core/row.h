@@ -5,10 +5,14 @@
 //
 //   Vector                 the floats that are processed at once
 //   for_each_slice(body)   calls body(slice) for each Vector's worth of columns, with
-//     slice.gradient(), slice.set_gradient(vector), slice.load(row), slice.store(row, vector),
-//     slice.mask(vector) and slice.round_at_random(vector, noise, type)
+//     slice.gradient(), slice.set_gradient(vector), slice.read(quantity, row),
+//     slice.store(row, vector), slice.mask(vector) and slice.round_at_random(vector, noise, type)
+//   read(quantity, value)  a state that the row has once
 //   total(vector)          adds up in a fixed order, and gives every lane the same sum
 //   once(body)             calls body() in one lane, after all lanes got there
+//
+// Quantity 0 is the weights, and the states follow. A read names its quantity as well as its
+// address, so that a back end that has fetched the row already can answer from registers.
 #pragma once
 
 #include <type_traits>
@@ -49,6 +53,13 @@ TBE_INLINE void for_each_state(Body&& body) {
   }
 }
 
+// Calls `body` with a pointer, of the state's type, to one row of it.
+template <class Body>
+TBE_INLINE decltype(auto) with_state_row(const RowArray& state, int64_t row, Body&& body) {
+  if (state.dtype == DType::kFloat32) return body(state.row<float>(row));
+  return body(state.row<BFloat16>(row));
+}
+
 template <class Rule, class Weight, class Lanes>
 class Row {
   using Vector = typename Lanes::Vector;
@@ -76,7 +87,7 @@ class Row {
     }
     if (policy_.changes_gradient()) {
       lanes_.for_each_slice([&](const auto& slice) TBE_LAMBDA {
-        slice.set_gradient(slice.gradient() + policy_.l2 * slice.load(weights()));
+        slice.set_gradient(slice.gradient() + policy_.l2 * slice.read(0, weights()));
       });
     }
     return scale_;
@@ -84,7 +95,8 @@ class Row {
 
   // The next two are for states declared Per::kRow.
   [[nodiscard]] TBE_INLINE float state(int index) const {
-    return with_state(index, [](const auto* value) TBE_LAMBDA { return to_float(*value); });
+    return with_state(index,
+                      [&](const auto* value) TBE_LAMBDA { return lanes_.read(index + 1, value); });
   }
 
   TBE_INLINE void set_state(int index, float value) const {
@@ -145,18 +157,16 @@ class Row {
 
   template <class Body>
   TBE_INLINE decltype(auto) with_state(int index, Body&& body) const {
-    const RowArray& state = table_.states[index];
-    if (state.dtype == DType::kFloat32) return body(state.row<float>(row_));
-    return body(state.row<BFloat16>(row_));
+    return with_state_row(table_.states[index], row_, body);
   }
 
   template <class Slice>
   [[nodiscard]] TBE_INLINE Elements<Vector> load(const Slice& slice) const {
-    Elements<Vector> elements = {scale_ * slice.load(weights()), slice.gradient(), {}};
+    Elements<Vector> elements = {scale_ * slice.read(0, weights()), slice.gradient(), {}};
     for_each_state<Rule>([&](auto index, auto per_element) TBE_LAMBDA {
       if constexpr (per_element) {
-        elements.state[index] =
-            with_state(index, [&](const auto* state) TBE_LAMBDA { return slice.load(state); });
+        elements.state[index] = with_state(
+            index, [&](const auto* state) TBE_LAMBDA { return slice.read(index + 1, state); });
       }
     });
     return elements;
@@ -180,7 +190,6 @@ class Row {
     return lanes_.total(sum);
   }
 
-  // Quantity 0 is the weights; the states follow.
   [[nodiscard]] TBE_INLINE Noise noise(int quantity) const {
     constexpr int kQuantityBits = 8;
     const uint64_t array = (static_cast<uint64_t>(table_index_) << kQuantityBits) + quantity;

@@ -24,7 +24,7 @@ struct RuleList {
 
   // Calls `body` with the Tag of the rule at `index`.
   template <class Body>
-  static void visit(int index, Body&& body) {
+  static TBE_INLINE void visit(int index, Body&& body) {
     int position = 0;
     ((position++ == index ? body(Tag<Rules>{}) : void()), ...);
   }

@@ -49,10 +49,19 @@ struct Table {
     return !contains(index) && index != kPaddingIndex;
   }
 
+  [[nodiscard]] TBE_INLINE bool has_row_for(int64_t index) const {
+    return index != kPaddingIndex && rows != 0;
+  }
+
+  // For an index that has a row.
+  [[nodiscard]] TBE_INLINE int64_t repaired(int64_t index) const {
+    return contains(index) ? index : 0;
+  }
+
   // The row that `index` reads and trains, or kNoRow.
   [[nodiscard]] TBE_INLINE int64_t row_of(int64_t index) const {
     if (contains(index)) return index;
-    return index == kPaddingIndex || rows == 0 ? kNoRow : 0;
+    return has_row_for(index) ? repaired(index) : kNoRow;
   }
 };
 

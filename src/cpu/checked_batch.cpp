@@ -33,7 +33,7 @@ CheckedBatch::CheckedBatch(const Batch& batch, Scratch& scratch)
   auto* repaired = scratch.get<int64_t>(given.offsets.size);
   int64_t highest = 0;
   for (int64_t position = 0; position < given.offsets.size; ++position) {
-    highest = greater(highest, given.clamped_offset(position));
+    highest = greater(highest, given.clamp_offset(given.offsets[position]));
     repaired[position] = highest;
   }
   offsets = repaired;

@@ -19,6 +19,11 @@ struct Slice {
   }
 
   template <class T>
+  [[nodiscard]] TBE_INLINE Floats read(int /*quantity*/, const T* row) const {
+    return load(row);
+  }
+
+  template <class T>
   TBE_INLINE void store(T* row, Floats value) const {
     kTail ? store_first(row + column, value, count) : TBE_CPU_TARGET::store(row + column, value);
   }
@@ -51,6 +56,11 @@ struct Lanes {
       body(Slice<false>{column, kLanes, summed_gradient});
     }
     if (whole < dim) body(Slice<true>{whole, dim - whole, summed_gradient});
+  }
+
+  template <class T>
+  static TBE_INLINE float read(int /*quantity*/, const T* value) {
+    return to_float(*value);
   }
 
   static TBE_INLINE float total(Floats value) { return sum_lanes(value); }

@@ -25,6 +25,7 @@ class Call {
 
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] const Batch& batch() const { return batch_; }
+  [[nodiscard]] const Shape& output_shape() const { return output_shape_; }
   [[nodiscard]] int64_t features() const { return static_cast<int64_t>(feature_tables_.size()); }
   [[nodiscard]] const Backend& backend() const { return runtime_.backend(); }
   [[nodiscard]] TorchRuntime& runtime() { return runtime_; }
@@ -32,6 +33,8 @@ class Call {
   // One of the next two completes the batch.
   Tensor allocate_output(const Shape& shape, ScalarType type);
   void set_output_gradient(const Tensor& gradient);
+
+  void set_grouping(Grouping* grouping) { batch_.grouping = grouping; }
 
   [[nodiscard]] Clock clock(const Tensor& learning_rate, const Tensor& step) const;
 

@@ -6,6 +6,7 @@
 #include "core/errors.h"
 #include "core/size_limits.h"
 #include "ops/call.h"
+#include "ops/grouping.h"
 #include "ops/options.h"
 
 namespace tbe::ops {
@@ -31,6 +32,33 @@ Tensor lookup(const std::vector<Tensor>& buffers, const Tensor& tables,
   return output;
 }
 
+// Returns the output, a copy of the learning rate, and the `grouping` argument of the calls that
+// make up this lookup's backward. It takes those of the update's arguments that locate rows.
+std::tuple<Tensor, Tensor, Tensor> lookup_and_group(
+    const std::vector<Tensor>& buffers, const Tensor& tables, const Tensor& feature_tables,
+    const Tensor& indices, const Tensor& offsets, const OptionalTensor& per_sample_weights,
+    const std::vector<int64_t>& batch_sizes, int64_t pooling_mode, const Shape& output_shape,
+    ScalarType output_dtype, int64_t bounds_check_mode, const Tensor& bounds_check_warning,
+    const std::string& optimizer, const Tensor& learning_rate, const Tensor& step,
+    int64_t weight_decay_mode, double weight_decay, int64_t start_iter, double lower_bound) {
+  const RuleSpec& rule = find_rule(optimizer);
+  const bool decays = decay_mode(rule, weight_decay_mode) == DecayMode::kDecoupleGlobal;
+  Call call({buffers, tables, feature_tables, indices, offsets, per_sample_weights, batch_sizes,
+             pooling_mode},
+            {&rule, decays});
+  const ReadOptions read =
+      decays ? read_options(call, learning_rate, step, {weight_decay, start_iter, lower_bound})
+             : ReadOptions{};
+  const BoundsCheck check = bounds_check(call, bounds_check_mode, bounds_check_warning);
+  Tensor output = call.allocate_output(output_shape, output_dtype);
+  Tensor saved_rate = allocate({1}, ScalarType::Double, call.device());
+  const SavedRate rate = {static_cast<const double*>(scalar_address(
+                              "learning_rate", learning_rate, ScalarType::Double, call.device())),
+                          static_cast<double*>(saved_rate.mutable_data_ptr())};
+  auto grouping = call.backend().lookup_and_group(call.batch(), read, check, rate, call.runtime());
+  return {output, saved_rate, grouping_handle(call, std::move(grouping))};
+}
+
 void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tensor& feature_tables,
             const Tensor& indices, const Tensor& offsets, const OptionalTensor& per_sample_weights,
             const std::vector<int64_t>& batch_sizes, int64_t pooling_mode,
@@ -38,7 +66,7 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
             const std::string& optimizer, const std::vector<double>& parameters,
             const Tensor& learning_rate, const Tensor& step, const OptionalTensor& seed,
             double max_norm, int64_t weight_decay_mode, double weight_decay, int64_t start_iter,
-            double lower_bound, const OptionalTensor& row_ids) {
+            double lower_bound, const OptionalTensor& row_ids, const OptionalTensor& grouping) {
   const RuleSpec& rule = find_rule(optimizer);
   const DecayMode mode = decay_mode(rule, weight_decay_mode);
   Call call({buffers, tables, feature_tables, indices, offsets, per_sample_weights, batch_sizes,
@@ -46,6 +74,7 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
             {&rule, mode == DecayMode::kDecoupleGlobal, row_ids ? &*row_ids : nullptr});
   call.set_output_gradient(output_gradient);
   call.require_ids_outside(buffers);
+  if (grouping) call.set_grouping(find_grouping(*grouping, call));
   UpdateOptions options =
       update_options(rule, parameters, mode, {weight_decay, start_iter, lower_bound}, max_norm);
   options.clock = call.clock(learning_rate, step);
@@ -116,13 +145,15 @@ Tensor per_sample_weights_gradient(const std::vector<Tensor>& buffers, const Ten
                                    std::optional<double> max_gradient,
                                    const OptionalTensor& feature_requires_grad,
                                    const OptionalTensor& learning_rate, const OptionalTensor& step,
-                                   double weight_decay, int64_t start_iter, double lower_bound) {
+                                   double weight_decay, int64_t start_iter, double lower_bound,
+                                   const OptionalTensor& grouping) {
   Call call(
       {buffers, tables, feature_tables, indices, offsets, std::nullopt, batch_sizes, pooling_mode},
       {nullptr, step.has_value()});
   require(call.batch().ids.pooling != Pooling::kSequence,
           "per_sample_weights needs pooling_mode SUM or MEAN");
   call.set_output_gradient(output_gradient);
+  if (grouping) call.set_grouping(find_grouping(*grouping, call));
   const auto read =
       read_options(call, learning_rate, step, {weight_decay, start_iter, lower_bound});
 
@@ -166,7 +197,7 @@ STABLE_TORCH_LIBRARY(tbe, library) {
       "Tensor output_gradient, float? max_gradient, str optimizer, float[] parameters, "
       "Tensor learning_rate, Tensor(b!) step, Tensor? seed=None, float max_norm=0., "
       "int weight_decay_mode=0, float weight_decay=0., int start_iter=0, float lower_bound=0., "
-      "Tensor? row_ids=None) -> ()");
+      "Tensor? row_ids=None, Tensor? grouping=None) -> ()");
   library.def(
       "sparse_gradient(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
       "Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, int pooling_mode, "
@@ -176,7 +207,22 @@ STABLE_TORCH_LIBRARY(tbe, library) {
       "Tensor indices, Tensor offsets, SymInt[] batch_sizes, int pooling_mode, "
       "Tensor output_gradient, float? max_gradient, Tensor? feature_requires_grad=None, "
       "Tensor? learning_rate=None, Tensor? step=None, float weight_decay=0., int start_iter=0, "
-      "float lower_bound=0.) -> Tensor");
+      "float lower_bound=0., Tensor? grouping=None) -> Tensor");
+}
+
+// Private: only the module can promise that a grouping meets the ids that it was made of.
+STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
+  library.def(
+      "lookup_and_group(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
+      "Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, int pooling_mode, "
+      "SymInt[] output_shape, ScalarType output_dtype, int bounds_check_mode, "
+      "Tensor(a!) bounds_check_warning, str optimizer, Tensor learning_rate, Tensor step, "
+      "int weight_decay_mode, float weight_decay, int start_iter, float lower_bound) "
+      "-> (Tensor, Tensor, Tensor)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(_tbe, CompositeExplicitAutograd, library) {
+  library.impl("lookup_and_group", TORCH_BOX(&lookup_and_group));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tbe, CPU, library) { register_kernels(library); }

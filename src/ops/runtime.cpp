@@ -59,9 +59,10 @@ void* TorchRuntime::stream() const {
 
 // Torch's allocator reuses a freed block only for later work on the same stream, so the scratch
 // may be dropped as soon as the kernels are queued.
-void* TorchRuntime::allocate_scratch(size_t bytes) {
-  scratch_.push_back(allocate({static_cast<int64_t>(bytes)}, ScalarType::Byte, device_));
-  return scratch_.back().mutable_data_ptr();
+std::shared_ptr<void> TorchRuntime::allocate_scratch(size_t bytes) {
+  const auto tensor =
+      std::make_shared<Tensor>(allocate({static_cast<int64_t>(bytes)}, ScalarType::Byte, device_));
+  return {tensor, tensor->mutable_data_ptr()};
 }
 
 void TorchRuntime::warn(const std::string& message) {

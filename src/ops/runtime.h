@@ -19,13 +19,12 @@ class TorchRuntime final : public Runtime {
   void run_workers(int workers, const std::function<void(int)>& work) override;
   [[nodiscard]] int device_index() const override;
   [[nodiscard]] void* stream() const override;
-  void* allocate_scratch(size_t bytes) override;
+  std::shared_ptr<void> allocate_scratch(size_t bytes) override;
   void warn(const std::string& message) override;
 
  private:
   Device device_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
-  std::vector<Tensor> scratch_;
 };
 
 }  // namespace tbe::ops

@@ -26,15 +26,14 @@ class ThreadRuntime final : public Runtime {
   [[nodiscard]] int device_index() const override { return 0; }
   [[nodiscard]] void* stream() const override { return nullptr; }
 
-  void* allocate_scratch(size_t bytes) override {
-    return scratch_.emplace_back(std::aligned_alloc(64, round_up(bytes, 64)), std::free).get();
+  std::shared_ptr<void> allocate_scratch(size_t bytes) override {
+    return {std::aligned_alloc(64, round_up(bytes, 64)), std::free};
   }
 
   void warn(const std::string& message) override { throw std::logic_error(message); }
 
  private:
   int threads_;
-  std::vector<std::shared_ptr<void>> scratch_;
 };
 
 }  // namespace tbe::test

@@ -14,6 +14,7 @@ add_library(tbe_emulator STATIC
   src/poison.cpp
   src/runtime_api.cpp
   src/shared_memory.cpp
+  src/streams.cpp
   src/traffic_counter.cpp)
 set_target_properties(tbe_emulator PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(tbe_emulator BEFORE PUBLIC include)
@@ -35,6 +36,7 @@ add_executable(tbe_emulator_test
   tests/cub_test.cpp
   tests/launch_test.cpp
   tests/memory_test.cpp
+  tests/streams_test.cpp
   tests/synchronization_test.cpp)
 target_link_libraries(tbe_emulator_test PRIVATE tbe_emulator GTest::gmock GTest::gtest_main)
 add_test(NAME tbe_emulator_test COMMAND tbe_emulator_test)

@@ -5,9 +5,19 @@
 namespace tbe::emulator {
 namespace {
 
-class PoisoningRuntime final : public Runtime {
+// Stands for torch's current stream.
+cudaStream_t main_stream() {
+  static cudaStream_t stream = [] {
+    cudaStream_t created = nullptr;
+    cudaStreamCreateWithPriority(&created, cudaStreamNonBlocking, 0);
+    return created;
+  }();
+  return stream;
+}
+
+class EmulatedRuntime final : public Runtime {
  public:
-  explicit PoisoningRuntime(Runtime& runtime) : runtime_(runtime) {}
+  explicit EmulatedRuntime(Runtime& runtime) : runtime_(runtime) {}
 
   [[nodiscard]] int thread_count() const override { return runtime_.thread_count(); }
 
@@ -16,12 +26,15 @@ class PoisoningRuntime final : public Runtime {
   }
 
   [[nodiscard]] int device_index() const override { return runtime_.device_index(); }
-  [[nodiscard]] void* stream() const override { return runtime_.stream(); }
+  [[nodiscard]] void* stream() const override { return main_stream(); }
 
-  void* allocate_scratch(size_t bytes) override {
-    void* memory = runtime_.allocate_scratch(bytes);
-    poison(memory, bytes);
-    return memory;
+  // Like torch's allocator, this gives dropped memory to the next work on the main stream.
+  std::shared_ptr<void> allocate_scratch(size_t bytes) override {
+    const std::shared_ptr<void> memory = runtime_.allocate_scratch(bytes);
+    poison(memory.get(), bytes);
+    return {memory.get(), [memory, bytes](void* /*address*/) {
+              defer(main_stream(), [memory, bytes] { poison(memory.get(), bytes); });
+            }};
   }
 
   void warn(const std::string& message) override { runtime_.warn(message); }
@@ -30,19 +43,44 @@ class PoisoningRuntime final : public Runtime {
   Runtime& runtime_;
 };
 
+// The caller's tensors are in host memory and may be read or freed at once, so the main stream
+// finishes before a call returns. A side stream goes only as far as the main one waits for.
+template <class Call>
+void run(Runtime& runtime, Call&& call) {
+  EmulatedRuntime emulated(runtime);
+  try {
+    call(emulated);
+  } catch (...) {
+    finish(main_stream());
+    throw;
+  }
+  finish(main_stream());
+}
+
 class EmulatedBackend final : public Backend {
  public:
   void lookup(const Batch& batch, const ReadOptions& read, const BoundsCheck& check,
               Runtime& runtime) const override {
     poison(batch.output.data, batch.output_bytes());
-    PoisoningRuntime poisoning(runtime);
-    cuda::backend().lookup(batch, read, check, poisoning);
+    run(runtime, [&](Runtime& emulated) { cuda::backend().lookup(batch, read, check, emulated); });
+  }
+
+  std::unique_ptr<Grouping> lookup_and_group(const Batch& batch, const ReadOptions& read,
+                                             const BoundsCheck& check, const SavedRate& rate,
+                                             Runtime& runtime) const override {
+    poison(batch.output.data, batch.output_bytes());
+    poison(rate.copy, sizeof(*rate.copy));
+    std::unique_ptr<Grouping> grouping;
+    run(runtime, [&](Runtime& emulated) {
+      grouping = cuda::backend().lookup_and_group(batch, read, check, rate, emulated);
+    });
+    return grouping;
   }
 
   void update(const Batch& batch, float max_gradient, const UpdateOptions& options,
               Runtime& runtime) const override {
-    PoisoningRuntime poisoning(runtime);
-    cuda::backend().update(batch, max_gradient, options, poisoning);
+    run(runtime,
+        [&](Runtime& emulated) { cuda::backend().update(batch, max_gradient, options, emulated); });
   }
 
   void sparse_gradient(const Batch& batch, float max_gradient, const SparseGradientOptions& options,
@@ -54,8 +92,9 @@ class EmulatedBackend final : public Backend {
       poison(gradient.values, entries * options.width * sizeof(float));
       return gradient;
     };
-    PoisoningRuntime poisoning(runtime);
-    cuda::backend().sparse_gradient(batch, max_gradient, poisoned, poisoning);
+    run(runtime, [&](Runtime& emulated) {
+      cuda::backend().sparse_gradient(batch, max_gradient, poisoned, emulated);
+    });
   }
 
   void* address_of_host_memory(void* memory, Runtime& runtime) const override {
@@ -66,8 +105,9 @@ class EmulatedBackend final : public Backend {
                               const bool* wanted, float* gradient,
                               Runtime& runtime) const override {
     poison(gradient, batch.ids.indices.size * sizeof(float));
-    PoisoningRuntime poisoning(runtime);
-    cuda::backend().sample_weight_gradient(batch, max_gradient, read, wanted, gradient, poisoning);
+    run(runtime, [&](Runtime& emulated) {
+      cuda::backend().sample_weight_gradient(batch, max_gradient, read, wanted, gradient, emulated);
+    });
   }
 };
 

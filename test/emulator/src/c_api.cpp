@@ -2,7 +2,11 @@
 
 void tbe_emulator_set_seed(uint64_t seed) { tbe::emulator::set_seed(seed); }
 
-void tbe_emulator_set_max_grid(int blocks) { tbe::emulator::set_max_grid(blocks); }
+int64_t tbe_emulator_pending_work() { return tbe::emulator::pending_work(); }
+
+void tbe_emulator_observe_launches(void (*observer)(const tbe::emulator::Launch*)) {
+  tbe::emulator::observe_launches(observer);
+}
 
 void tbe_emulator_start_counting(const void* begin, size_t bytes) {
   tbe::emulator::start_counting(begin, bytes);

@@ -6,7 +6,8 @@
 
 namespace tbe::emulator::detail {
 
-bool claim_temporary_storage(const char* algorithm, void* storage, size_t& bytes, int64_t items) {
+bool claim_temporary_storage(const char* algorithm, void* storage, size_t& bytes, int64_t items,
+                             cudaStream_t stream) {
   if (items < 0) throw Fault(concat(algorithm, ": the count of items is negative: ", items));
 
   // Like CUB's, it is never zero, is not a multiple of any alignment, and grows with the input.
@@ -18,7 +19,7 @@ bool claim_temporary_storage(const char* algorithm, void* storage, size_t& bytes
   if (bytes < needed) {
     throw Fault(concat(algorithm, ": needs ", needed, " bytes of temporary storage, got ", bytes));
   }
-  poison(storage, bytes);
+  enqueue(stream, [storage, bytes] { poison(storage, bytes); });
 
   const std::scoped_lock lock(device().mutex);
   ++device().counters.cub_calls;

@@ -12,14 +12,13 @@ namespace tbe::emulator {
 namespace detail {
 namespace {
 
-template <class Integer>
-Integer from_environment(const char* name) {
+uint64_t from_environment(const char* name) {
   const char* text = std::getenv(name);
   if (text == nullptr || *text == '\0') return 0;
   const char* end = text + std::strlen(text);
-  Integer value = 0;
+  uint64_t value = 0;
   const auto [parsed_end, error] = std::from_chars(text, end, value);
-  if (error != std::errc() || parsed_end != end || *text == '-') {
+  if (error != std::errc() || parsed_end != end) {
     throw std::invalid_argument(concat(name, " must be a non-negative integer, not '", text, "'"));
   }
   return value;
@@ -29,8 +28,7 @@ Integer from_environment(const char* name) {
 
 Device& device() {
   // Never destroyed: the destructors of other static objects may still call the runtime.
-  static auto* const instance = new Device(from_environment<uint64_t>("TBE_EMULATOR_SEED"),
-                                           from_environment<int>("TBE_EMULATOR_MAX_GRID"));
+  static auto* const instance = new Device(from_environment("TBE_EMULATOR_SEED"));
   return *instance;
 }
 
@@ -43,9 +41,9 @@ void set_seed(uint64_t seed) {
   device().random = detail::Random(seed);
 }
 
-void set_max_grid(int blocks) {
+void observe_launches(void (*observer)(const Launch*)) {
   const std::scoped_lock lock(device().mutex);
-  device().set_max_grid(blocks);
+  device().observer = observer;
 }
 
 void start_counting(const void* begin, size_t bytes) {

@@ -12,13 +12,11 @@
 namespace tbe::emulator::detail {
 
 struct Device {
-  Device(uint64_t seed, int max_grid) : random(seed) { set_max_grid(max_grid); }
+  explicit Device(uint64_t seed) : random(seed) {}
 
-  void set_max_grid(int blocks) { max_grid_x = blocks > 0 ? blocks : INT32_MAX; }
-
-  std::mutex mutex;  // Guards all the rest. A launch holds it throughout.
+  std::recursive_mutex mutex;  // Guards all the rest, and the streams. Work holds it throughout.
   Random random;
-  int max_grid_x = 0;
+  void (*observer)(const Launch*) = nullptr;
   Counters counters;
   TrafficCounter traffic{counters};
   Block block{random};

@@ -5,13 +5,14 @@
 
 #include "device.h"
 #include "emulator/emulator.h"
+#include "emulator/streams.h"
 #include "shared_memory.h"
 #include "text.h"
 
 namespace tbe::emulator::detail {
 namespace {
 
-constexpr unsigned kMaxGridYZ = 65535;
+constexpr dim3 kMaxGrid(INT32_MAX, 65535, 65535);
 constexpr dim3 kMaxBlock(1024, 1024, 64);
 constexpr size_t kMaxParameterBytes = 32764;
 
@@ -31,9 +32,9 @@ void check_amount(const char* what, size_t amount, size_t limit) {
   }
 }
 
-void check_limits(const cudaLaunchConfig_t& config, size_t parameter_bytes, unsigned max_grid_x) {
+void check_limits(const cudaLaunchConfig_t& config, size_t parameter_bytes) {
   const dim3 block = config.blockDim;
-  check_extent("grid", config.gridDim, {max_grid_x, kMaxGridYZ, kMaxGridYZ});
+  check_extent("grid", config.gridDim, kMaxGrid);
   check_extent("block", block, kMaxBlock);
   check_amount("threads per block", size_t{block.x} * block.y * block.z, kMaxThreadsPerBlock);
   check_amount("bytes of shared memory", config.dynamicSmemBytes, kMaxSharedBytes);
@@ -52,15 +53,8 @@ std::vector<uint3> shuffled_blocks(dim3 grid, Random& random) {
   return blocks;
 }
 
-}  // namespace
-
-void launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
-            const std::function<void()>& run_thread) {
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& run_thread) {
   Device& gpu = device();
-  const std::scoped_lock lock(gpu.mutex);
-  check_limits(config, parameter_bytes, gpu.max_grid_x);
-  ++gpu.counters.launches;
-
   built_ins.grid_dim = config.gridDim;
   built_ins.block_dim = config.blockDim;
   const SharedMemory shared_memory(config.dynamicSmemBytes);
@@ -71,6 +65,22 @@ void launch(const cudaLaunchConfig_t& config, size_t parameter_bytes,
     gpu.block.run(run_thread);
     shared_memory.end_block();
   }
+}
+
+}  // namespace
+
+void launch(const cudaLaunchConfig_t& config, const void* kernel, std::vector<char> parameters,
+            std::function<void()> run_thread) {
+  const std::scoped_lock lock(device().mutex);
+  check_limits(config, parameters.size());
+  ++device().counters.launches;
+  enqueue(config.stream,
+          [config, kernel, parameters = std::move(parameters), run_thread = std::move(run_thread)] {
+            const Launch seen = {kernel, parameters.data(), static_cast<int64_t>(parameters.size()),
+                                 config.gridDim.x, config.blockDim.x};
+            if (device().observer != nullptr) device().observer(&seen);
+            run_grid(config, run_thread);
+          });
 }
 
 }  // namespace tbe::emulator::detail

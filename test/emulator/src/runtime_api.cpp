@@ -9,12 +9,13 @@
 
 #include "device.h"
 #include "emulator/emulator.h"
+#include "emulator/streams.h"
 
 namespace {
 
 namespace emulator = tbe::emulator;
 
-// Few, so that grids sized to fill the device stay cheap and their loops wrap.
+// Few, so that small tests reach the launches that a large batch gets on a real device.
 constexpr int kMultiprocessors = 2;
 constexpr size_t kHostAlignment = 256;
 
@@ -67,36 +68,23 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (device != 0) return fail(cudaErrorInvalidDevice);
-  const auto lock = lock_device();
-  switch (attribute) {
-    case cudaDevAttrMaxGridDimX:
-      *value = emulator::detail::device().max_grid_x;
-      return cudaSuccess;
-    case cudaDevAttrMultiProcessorCount:
-      *value = kMultiprocessors;
-      return cudaSuccess;
-  }
-  return fail(cudaErrorInvalidValue);
+  if (attribute != cudaDevAttrMultiProcessorCount) return fail(cudaErrorInvalidValue);
+  *value = kMultiprocessors;
+  return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes,
-                            cudaMemcpyKind /*kind*/, cudaStream_t /*stream*/) {
+                            cudaMemcpyKind /*kind*/, cudaStream_t stream) {
   if (bytes == 0) return cudaSuccess;
   if (destination == nullptr || source == nullptr) return fail(cudaErrorInvalidValue);
-  std::memcpy(destination, source, bytes);
+  emulator::detail::enqueue(stream, [=] { std::memcpy(destination, source, bytes); });
   return cudaSuccess;
 }
 
-cudaError_t cudaMemsetAsync(void* destination, int value, size_t bytes, cudaStream_t /*stream*/) {
+cudaError_t cudaMemsetAsync(void* destination, int value, size_t bytes, cudaStream_t stream) {
   if (bytes == 0) return cudaSuccess;
   if (destination == nullptr) return fail(cudaErrorInvalidValue);
-  std::memset(destination, value, bytes);
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
-  const auto lock = lock_device();
-  ++emulator::detail::device().counters.stream_synchronizations;
+  emulator::detail::enqueue(stream, [=] { std::memset(destination, value, bytes); });
   return cudaSuccess;
 }
 

@@ -20,10 +20,7 @@ inline constexpr unsigned kAllLanes = ~0U;
 // Makes a test independent of the environment and of the tests before it.
 class EmulatorTest : public testing::Test {
  protected:
-  EmulatorTest() {
-    set_seed(0);
-    set_max_grid(0);
-  }
+  EmulatorTest() { set_seed(0); }
 };
 
 struct Shape {

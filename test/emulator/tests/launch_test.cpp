@@ -17,12 +17,6 @@ using Runtime = EmulatorTest;
 
 void do_nothing() {}
 
-int max_grid() {
-  int blocks = 0;
-  EXPECT_EQ(cudaDeviceGetAttribute(&blocks, cudaDevAttrMaxGridDimX, 0), cudaSuccess);
-  return blocks;
-}
-
 // The threads of two blocks of two warps, in the order in which they ran.
 std::vector<unsigned> order_of_threads() {
   std::vector<unsigned> order;
@@ -92,13 +86,15 @@ TEST_F(Launches, FailOnTooLargeParameters) {
               HasSubstr("32765 bytes of parameters"));
 }
 
-TEST_F(Launches, FailPastACappedGrid) {
-  set_max_grid(3);
-  EXPECT_EQ(max_grid(), 3);
-  EXPECT_EQ(fault_of({3, 1}, do_nothing), "no fault");
-  EXPECT_THAT(fault_of({4, 1}, do_nothing), HasSubstr("exceeds (3, 65535, 65535)"));
-  set_max_grid(0);
-  EXPECT_EQ(max_grid(), 2147483647);
+TEST_F(Launches, ShowAnObserverTheirParametersAsCudaLaysThemOut) {
+  static std::string seen;
+  observe_launches(
+      [](const Launch* launch) { seen.assign(launch->parameters, launch->parameter_bytes); });
+  void (*const kernel)(char, short) = [](char, short) {};
+  const cudaLaunchConfig_t config{};
+  cudaLaunchKernelEx(&config, kernel, 'a', short{0x6362});
+  observe_launches(nullptr);
+  EXPECT_EQ(seen, std::string("a\0bc", 4));
 }
 
 int count_threads_past_a_barrier() {
@@ -133,14 +129,13 @@ TEST_F(Launches, MayComeFromSeveralHostThreads) {
 }
 
 // The environment is read once, so each case needs a process that has not yet used the emulator.
-TEST(EnvironmentDeathTest, SetsTheSeedAndTheGridCap) {
+TEST(EnvironmentDeathTest, SetsTheSeed) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto exit_with_verdict = [] {
     setenv("TBE_EMULATOR_SEED", "7", 1);
-    setenv("TBE_EMULATOR_MAX_GRID", "3", 1);
     const auto order = order_of_threads();
     set_seed(7);
-    std::exit(max_grid() == 3 && order == order_of_threads() ? 0 : 1);
+    std::exit(order == order_of_threads() ? 0 : 1);
   };
   EXPECT_EXIT(exit_with_verdict(), testing::ExitedWithCode(0), "");
 }

@@ -1,11 +1,14 @@
 // Controls the SIMT emulator, which runs CUDA source on the host with one fiber per thread.
 //
-// A launch runs to its end before it returns. Blocks run one at a time; within a block, one warp
-// runs until all its lanes wait or exit; a lane runs until it synchronizes. The seed shuffles all
-// three orders, so a missing barrier gives a wrong result, and what CUDA leaves undefined throws.
+// Blocks run one at a time; within a block, one warp runs until all its lanes wait or exit; a lane
+// runs until it synchronizes. The seed shuffles all three orders, so a missing barrier gives a
+// wrong result, and what CUDA leaves undefined throws.
 //
-// Not modelled: streams, weak memory ordering (a shuffle orders memory here, but not on a GPU),
-// and threads that spin until another thread writes.
+// Work on the null stream runs at once. On any other stream it runs as late as its events allow or,
+// now and then by the seed, as early. So a missing wait for an event gives a wrong result too.
+//
+// Not modelled: graph capture, weak memory ordering (a shuffle orders memory here, but not on a
+// GPU), and threads that spin until another thread writes.
 //
 // Any host thread may call these functions and launch kernels.
 
@@ -13,7 +16,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <stdexcept>
+
+#include "emulator/runtime_api.h"
 
 namespace tbe::emulator {
 
@@ -26,9 +32,26 @@ class Fault : public std::runtime_error {
 // Restarts the sequence of shuffled orders. The first seed is TBE_EMULATOR_SEED, or else 0.
 void set_seed(uint64_t seed);
 
-// Lowers cudaDevAttrMaxGridDimX, so that grid-stride loops wrap; 0 restores the hardware's limit.
-// The first value is TBE_EMULATOR_MAX_GRID, or else 0.
-void set_max_grid(int blocks);
+// Queues host work that never runs early.
+void defer(cudaStream_t stream, std::function<void()> work);
+
+// Like cudaStreamSynchronize, but not counted.
+void finish(cudaStream_t stream);
+
+// The pieces of work that wait in all streams.
+int64_t pending_work();
+
+// A kernel that is about to run, with its parameters laid out as CUDA passes them.
+struct Launch {
+  const void* kernel;
+  const char* parameters;
+  int64_t parameter_bytes;
+  int64_t blocks;
+  int64_t block_threads;
+};
+
+// `observer` is called before each kernel runs, until it is replaced; null calls nothing.
+void observe_launches(void (*observer)(const Launch*));
 
 // Fills memory with bytes that read as NaN in every floating-point type, and as a huge integer.
 void poison(void* memory, size_t bytes);
@@ -60,7 +83,8 @@ Counters stop_counting();
 #pragma GCC visibility push(default)
 extern "C" {
 void tbe_emulator_set_seed(uint64_t seed);
-void tbe_emulator_set_max_grid(int blocks);
+int64_t tbe_emulator_pending_work();
+void tbe_emulator_observe_launches(void (*observer)(const tbe::emulator::Launch*));
 void tbe_emulator_start_counting(const void* begin, size_t bytes);
 void tbe_emulator_stop_counting(tbe::emulator::Counters* totals);
 }

@@ -1,4 +1,4 @@
-// The host functions of the CUDA runtime, for one device whose streams finish work at once.
+// The host functions of the CUDA runtime, for one device.
 
 #pragma once
 
@@ -13,7 +13,6 @@ enum cudaError_t {
 };
 
 enum cudaDeviceAttr {
-  cudaDevAttrMaxGridDimX = 5,
   cudaDevAttrMultiProcessorCount = 16,
 };
 
@@ -27,7 +26,10 @@ enum cudaMemcpyKind {
 // NOLINTEND(performance-enum-size)
 
 using cudaStream_t = struct CUstream_st*;
+using cudaEvent_t = struct CUevent_st*;
 
+inline constexpr unsigned cudaStreamNonBlocking = 1;
+inline constexpr unsigned cudaEventDisableTiming = 2;
 inline constexpr unsigned cudaHostAllocDefault = 0;
 inline constexpr unsigned cudaHostAllocPortable = 1;
 inline constexpr unsigned cudaHostAllocMapped = 2;
@@ -45,7 +47,17 @@ cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes,
                             cudaMemcpyKind kind, cudaStream_t stream = nullptr);
 cudaError_t cudaMemsetAsync(void* destination, int value, size_t bytes,
                             cudaStream_t stream = nullptr);
+
+// Streams are never destroyed, and their priorities change nothing.
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest);
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
 
 // No stream is ever captured here.
 enum cudaStreamCaptureStatus : unsigned char { cudaStreamCaptureStatusNone };

@@ -33,31 +33,35 @@ class DeviceRadixSort {
   template <class Key, class Value, class Count>
   static cudaError_t SortPairs(void* storage, size_t& storage_bytes, DoubleBuffer<Key>& keys,
                                DoubleBuffer<Value>& values, Count count, int begin_bit = 0,
-                               int end_bit = kBits<Key>, cudaStream_t /*stream*/ = nullptr) {
+                               int end_bit = kBits<Key>, cudaStream_t stream = nullptr) {
     namespace emulator = tbe::emulator;
     if (begin_bit < 0 || begin_bit > end_bit || end_bit > kBits<Key>) {
       throw emulator::Fault("SortPairs: the range of bits does not lie within the key");
     }
-    if (!emulator::detail::claim_temporary_storage("SortPairs", storage, storage_bytes, count)) {
+    if (!emulator::detail::claim_temporary_storage("SortPairs", storage, storage_bytes, count,
+                                                   stream)) {
       return cudaSuccess;
     }
 
-    std::vector<std::pair<Key, Value>> pairs(count);
-    for (size_t i = 0; i < pairs.size(); ++i) pairs[i] = {keys.Current()[i], values.Current()[i]};
-    std::stable_sort(pairs.begin(), pairs.end(), [=](const auto& a, const auto& b) {
-      return digits(a.first, begin_bit, end_bit) < digits(b.first, begin_bit, end_bit);
-    });
-
+    const Key* unsorted_keys = keys.Current();
+    const Value* unsorted_values = values.Current();
     if (emulator::detail::flip_coin()) {
       keys.selector ^= 1;
       values.selector ^= 1;
     }
-    for (size_t i = 0; i < pairs.size(); ++i) {
-      keys.Current()[i] = pairs[i].first;
-      values.Current()[i] = pairs[i].second;
-    }
-    emulator::poison(keys.Alternate(), pairs.size() * sizeof(Key));
-    emulator::poison(values.Alternate(), pairs.size() * sizeof(Value));
+    emulator::detail::enqueue(stream, [=]() mutable {
+      std::vector<std::pair<Key, Value>> pairs(count);
+      for (size_t i = 0; i < pairs.size(); ++i) pairs[i] = {unsorted_keys[i], unsorted_values[i]};
+      std::stable_sort(pairs.begin(), pairs.end(), [=](const auto& a, const auto& b) {
+        return digits(a.first, begin_bit, end_bit) < digits(b.first, begin_bit, end_bit);
+      });
+      for (size_t i = 0; i < pairs.size(); ++i) {
+        keys.Current()[i] = pairs[i].first;
+        values.Current()[i] = pairs[i].second;
+      }
+      emulator::poison(keys.Alternate(), pairs.size() * sizeof(Key));
+      emulator::poison(values.Alternate(), pairs.size() * sizeof(Value));
+    });
     return cudaSuccess;
   }
 

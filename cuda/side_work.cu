@@ -1,0 +1,83 @@
+#include "side_work.cuh"
+
+#include <map>
+#include <mutex>
+
+namespace tbe::cuda {
+namespace {
+
+// Each stream has a side stream of its own, since a stream that joins a graph capture stays in it
+// until the capture ends. They are never destroyed, like torch's streams.
+cudaStream_t side_stream_of(const Stream& stream) {
+  static std::mutex mutex;
+  static auto* const streams = new std::map<std::pair<int, cudaStream_t>, cudaStream_t>;
+  const std::scoped_lock lock(mutex);
+  cudaStream_t& side = (*streams)[{stream.device(), stream.handle()}];
+  if (side == nullptr) {
+    const RelaxedCapture first_lookup_may_be_captured;
+    int least = 0;
+    int greatest = 0;
+    check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "read the streams' priorities");
+    // With the usual priority, its blocks would wait until those of a large kernel had all started.
+    check(cudaStreamCreateWithPriority(&side, cudaStreamNonBlocking,
+                                       knob("X_PRIORITY", 1) ? greatest : least),
+          "create a stream");
+  }
+  return side;
+}
+
+}  // namespace
+
+SideWork::SideWork(const Stream& caller)
+    : device_(caller.device()),
+      caller_(caller.handle()),
+      is_captured_(caller.is_capturing()),
+      side_(side_stream_of(caller)) {
+  check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
+}
+
+// This runs whenever Python drops an output: on any thread, perhaps in a forked child or after the
+// runtime has shut down. So errors are ignored, and the current device is left as it was.
+SideWork::~SideWork() {
+  int current = 0;
+  if (is_forked_ && cudaGetDevice(&current) == cudaSuccess) {
+    cudaSetDevice(device_);
+    if (!has_ended_) cudaEventRecord(event_, side_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    cudaStreamIsCapturing(caller_, &status);
+    if (is_captured_ || status == cudaStreamCaptureStatusNone) {
+      cudaStreamWaitEvent(caller_, event_, 0);
+    } else {  // a capture has begun since, which may not depend on earlier work
+      const RelaxedCapture relaxed;
+      cudaEventSynchronize(event_);
+    }
+    cudaSetDevice(current);
+  }
+  cudaEventDestroy(event_);
+}
+
+cudaStream_t SideWork::fork() {
+  check(cudaEventRecord(event_, caller_), "record an event");
+  check(cudaStreamWaitEvent(side_, event_, 0), "order two streams");
+  is_forked_ = true;
+  return side_;
+}
+
+void SideWork::end() {
+  check(cudaEventRecord(event_, side_), "record an event");
+  has_ended_ = true;
+  if (is_captured_) join();
+}
+
+bool SideWork::can_join(const Stream& stream) const {
+  return stream.device() == device_ && stream.handle() == caller_ &&
+         stream.is_capturing() == is_captured_;
+}
+
+void SideWork::join() {
+  if (!is_forked_) return;
+  check(cudaStreamWaitEvent(caller_, event_, 0), "order two streams");
+  is_forked_ = false;
+}
+
+}  // namespace tbe::cuda
