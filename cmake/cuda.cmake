@@ -29,7 +29,9 @@ add_library(tbe_cuda OBJECT ${TBE_CUDA_SOURCES})
 set_target_properties(tbe_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(tbe_cuda PRIVATE src PUBLIC cuda)
 # Division and square root to 2 ulp: the exact ones call subroutines, and the kernels would spill.
-target_compile_options(tbe_cuda PRIVATE --expt-relaxed-constexpr -prec-div=false -prec-sqrt=false)
+# Which products the compiler would fuse could differ from kernel to kernel, and so would the bits.
+target_compile_options(tbe_cuda PRIVATE
+  --expt-relaxed-constexpr -prec-div=false -prec-sqrt=false -fmad=false)
 
 # The runtime is linked statically, so the library loads where there is no driver. The target
 # is older than the choice of architectures, so it has none by default.

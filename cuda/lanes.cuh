@@ -1,5 +1,8 @@
 // A row shared by a group of lanes: CUDA's Lanes, as core/row.h describes them. Every lane of the
 // warp runs a row's code, also one without columns, so that all shuffles have the full mask.
+//
+// All kinds of lanes give the same bits. A sum over a row first adds the columns that are 128
+// apart, and then forms one binary tree over the 128, however those are shared out.
 #pragma once
 
 #include "core/rounding.h"
@@ -8,32 +11,34 @@
 
 namespace tbe::cuda {
 
-// What a slice does the same way wherever its gradient is kept.
-template <int kWidth>
+constexpr int kColumnsPerRound = kWarpSize * kNarrowWidth;
+
+// If kIsWhole, a lane has a whole, aligned vector or no columns at all.
+template <int kWidth, bool kIsWhole>
 struct SliceBase {
   Columns columns;
-  bool is_whole;  // true if the tables have only whole, aligned vectors
 
   template <class T>
   [[nodiscard]] __device__ __forceinline__ Packed<T, kWidth> load(const T* row) const {
-    return load_packed<kWidth, Access::kReadWrite>(row + columns.first, columns.count, is_whole);
+    return load_packed<kWidth, Access::kReadWrite, kIsWhole>(row + columns.first, columns.count);
   }
 
   template <class T>
   __device__ __forceinline__ void store(T* row, const Vector<kWidth>& value) const {
-    if (columns.count > 0) store_vector(row + columns.first, value, columns.count, is_whole);
+    if (columns.count > 0) store_vector<kIsWhole>(row + columns.first, value, columns.count);
   }
 
   [[nodiscard]] __device__ __forceinline__ Vector<kWidth> mask(const Vector<kWidth>& value) const {
-    return Vector<kWidth>::of([&](int i) { return i < columns.count ? value[i] : 0.0F; });
+    return Vector<kWidth>::of(
+        [&](int i) { return (kIsWhole ? 0 : i) < columns.count ? value[i] : 0.0F; });
   }
 
   template <class T>
   [[nodiscard]] __device__ __forceinline__ Vector<kWidth> round_at_random(
       const Vector<kWidth>& value, const Noise& noise, T type) const {
     return Vector<kWidth>::of([&](int i) {
-      return tbe::round_at_random(value[i], noise.at(static_cast<uint32_t>(columns.first + i)),
-                                  type);
+      const auto column = static_cast<uint32_t>(columns.first + i);
+      return tbe::round_at_random(value[i], noise.at(column), type);
     });
   }
 };
@@ -45,11 +50,10 @@ struct LanesBase {
 
   LaneGroup group;
   int dim;  // 0 in a group that has no row this time
-  bool is_whole;
 
-  [[nodiscard]] __device__ __forceinline__ SliceBase<kWidth> slice(int round) const {
-    const int column = (round * group.size + group.rank) * kWidth;
-    return {{column, lesser(dim - column, kWidth)}, is_whole};
+  [[nodiscard]] __device__ __forceinline__ Columns columns(int round) const {
+    const int first = round * kColumnsPerRound + group.rank * kWidth;
+    return {first, lesser(dim - first, kWidth)};
   }
 
   [[nodiscard]] __device__ __forceinline__ float total(const Vector& value) const {
@@ -63,20 +67,20 @@ struct LanesBase {
   }
 };
 
-// A row of up to kVectors vectors for each lane, which stays in registers from its fetch to its
-// store. It is fetched before its gradient is summed, so that all those loads overlap.
-template <int kWidth, int kVectors>
+// A row of whole vectors with FP32 states, which stays in registers from its fetch to its store.
+// It is fetched before its gradient is summed, so that all those loads overlap.
+template <int kWidth, int kRounds>
 struct RegisterLanes : LanesBase<kWidth> {
-  static constexpr int kMaxDim = kWarpSize * kVectors * kWidth;
+  static constexpr int kMaxDim = kRounds * kColumnsPerRound;
 
   // Values stay as they came from memory until they are read, or converting them would wait for
-  // the load. A 16-bit type takes the first half of the words.
+  // the load. 16-bit weights take the first half of the words.
   struct Registers {
     Vector<kWidth> gradient = 0.0F;
     Packed<float, kWidth> quantities[1 + kMaxStates] = {};
   };
 
-  struct Slice : SliceBase<kWidth> {
+  struct Slice : SliceBase<kWidth, true> {
     Registers& registers;
 
     template <class T>
@@ -96,8 +100,8 @@ struct RegisterLanes : LanesBase<kWidth> {
     }
   };
 
-  mutable Registers registers[kVectors] = {};
-  mutable uint32_t row_values[1 + kMaxStates] = {};
+  mutable Registers registers[kRounds] = {};
+  mutable float row_states[1 + kMaxStates] = {};
 
   static constexpr TBE_INLINE int staged_bytes(int /*max_dim*/) { return 0; }
 
@@ -107,8 +111,9 @@ struct RegisterLanes : LanesBase<kWidth> {
   template <class Body>
   __device__ __forceinline__ void for_each_slice(Body&& body) const {
     TBE_UNROLL
-    for (int round = 0; round < kVectors; ++round)
-      body(Slice{this->slice(round), registers[round]});
+    for (int round = 0; round < kRounds; ++round) {
+      body(Slice{{this->columns(round)}, registers[round]});
+    }
   }
 
   template <class T>
@@ -120,60 +125,44 @@ struct RegisterLanes : LanesBase<kWidth> {
     });
   }
 
-  __device__ __forceinline__ void fetch_value(int quantity, const float* value) const {
-    row_values[quantity] = bit_cast<uint32_t>(*value);
+  template <class T>
+  __device__ __forceinline__ void fetch_state(int quantity, const T* value) const {
+    row_states[quantity] = to_float(*value);
   }
 
-  __device__ __forceinline__ void fetch_value(int quantity, const BFloat16* value) const {
-    row_values[quantity] = value->bits;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ float read(int quantity, const float* /*value*/) const {
-    return bit_cast<float>(row_values[quantity]);
-  }
-
-  [[nodiscard]] __device__ __forceinline__ float read(int quantity,
-                                                      const BFloat16* /*value*/) const {
-    return to_float(BFloat16{static_cast<uint16_t>(row_values[quantity])});
+  [[nodiscard]] __device__ __forceinline__ float read(int quantity, const void* /*value*/) const {
+    return row_states[quantity];
   }
 };
 
-// A row too wide for registers. The whole warp walks it in rounds, its gradient lies in shared
-// memory, and the rest is loaded anew for each use.
-template <int kWidth>
-struct StagedLanes : LanesBase<kWidth> {
-  static constexpr int kRoundColumns = kWarpSize * kWidth;
-
-  struct Slice : SliceBase<kWidth> {
-    Vector<kWidth>* staged;  // no other lane touches it
+// Any row. Its gradient lies in shared memory, and the rest is loaded anew for each use.
+struct StagedLanes : LanesBase<kNarrowWidth> {
+  struct Slice : SliceBase<kWidth, false> {
+    Vector* staged;  // no other lane touches it
 
     template <class T>
-    [[nodiscard]] __device__ __forceinline__ Vector<kWidth> read(int /*quantity*/,
-                                                                 const T* row) const {
-      return this->load(row).unpack();
+    [[nodiscard]] __device__ __forceinline__ Vector read(int /*quantity*/, const T* row) const {
+      return load(row).unpack();
     }
 
-    [[nodiscard]] __device__ __forceinline__ Vector<kWidth> gradient() const { return *staged; }
-
-    __device__ __forceinline__ void set_gradient(const Vector<kWidth>& value) const {
-      *staged = value;
-    }
+    [[nodiscard]] __device__ __forceinline__ Vector gradient() const { return *staged; }
+    __device__ __forceinline__ void set_gradient(const Vector& value) const { *staged = value; }
   };
 
-  Vector<kWidth>* staging;
+  Vector* staging;
 
   static constexpr TBE_INLINE int staged_bytes(int max_dim) {
-    return round_up(max_dim, kRoundColumns) * sizeof(float);
+    return round_up(max_dim, kColumnsPerRound) * static_cast<int>(sizeof(float));
   }
 
   __device__ __forceinline__ StagedLanes(const LanesBase<kWidth>& base, void* staging)
-      : LanesBase<kWidth>(base), staging(static_cast<Vector<kWidth>*>(staging)) {}
+      : LanesBase<kWidth>(base), staging(static_cast<Vector*>(staging)) {}
 
   template <class Body>
   __device__ __forceinline__ void for_each_slice(Body&& body) const {
     TBE_NO_UNROLL
-    for (int round = 0; this->slice(round).columns.count > 0; ++round) {
-      body(Slice{this->slice(round), staging + round * kWarpSize + lane_index()});
+    for (int round = 0; columns(round).count > 0; ++round) {
+      body(Slice{{columns(round)}, staging + (round * kWarpSize + lane_index())});
     }
   }
 
@@ -182,12 +171,12 @@ struct StagedLanes : LanesBase<kWidth> {
     for_each_slice([&](const Slice& slice) { prefetch(row + slice.columns.first); });
   }
 
-  __device__ __forceinline__ void fetch_value(int /*quantity*/, const void* value) const {
+  static __device__ __forceinline__ void fetch_state(int /*quantity*/, const void* value) {
     prefetch(value);
   }
 
   template <class T>
-  [[nodiscard]] __device__ __forceinline__ float read(int /*quantity*/, const T* value) const {
+  static __device__ __forceinline__ float read(int /*quantity*/, const T* value) {
     return to_float(*value);
   }
 };

@@ -47,7 +47,7 @@ struct ChunkSums {
       TBE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         if (i >= count) break;
-        loaded[i] = load_packed<kWidth, Access::kReadOnly>(first + i * stride, kWidth, true);
+        loaded[i] = load_packed<kWidth, Access::kReadOnly, true>(first + i * stride);
       }
       TBE_UNROLL
       for (int i = 0; i < kInFlight; ++i) sum += loaded[i].unpack();
@@ -78,7 +78,7 @@ __device__ __forceinline__ void sum_chunk(const Groups& groups, const OutputGrad
                                       group.groups, columns);
     }
     sum = Vector<kWidth>::of([&](int i) { return group.sum_across_groups(sum[i]); });
-    if (columns.count > 0 && group.index == 0) store_vector(target + column, sum, kWidth, true);
+    if (columns.count > 0 && group.index == 0) store_vector<true>(target + column, sum);
   }
 }
 

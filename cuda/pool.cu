@@ -17,7 +17,9 @@ bool is_usual(const Batch& batch) {
   const auto is_usual_table = [&](const Segment& segment) {
     const Table& table = batch.tables[segment.table];
     return 0 < table.rows && table.rows <= UINT32_MAX &&
-           has_whole_vectors(table.weights, table.dim, 16 / size_of(table.weights.dtype));
+           with_type(table.weights.dtype, [&](auto type) {
+             return has_whole_vectors<decltype(type)>(table.weights, table.dim);
+           });
   };
   return !batch.segments.empty() && has_whole_vectors(batch) &&
          std::all_of(batch.segments.begin(), batch.segments.end(), is_usual_table);
@@ -37,6 +39,10 @@ class ColumnReader {
     bool has_row = false;
     Packed<Weight, kWidth> packed = {};
     float scale = 0;
+
+    __device__ __forceinline__ void add_to(Vector<kWidth>& sum) const {
+      sum = multiply_add(kScaled ? scale : 1.0F, packed.unpack(), sum);
+    }
 
     [[nodiscard]] __device__ __forceinline__ Vector<kWidth> value() const {
       return kScaled ? scale * packed.unpack() : packed.unpack();
@@ -68,10 +74,9 @@ class ColumnReader {
       if (!parts[i].has_row) continue;
       const auto row =
           static_cast<std::conditional_t<kUsual, uint32_t, uint64_t>>(table_.repaired(loaded[i]));
-      const char* source =
-          first_row_ + uint64_t{row} * static_cast<uint32_t>(table_.weights.stride);
-      parts[i].packed = load_packed<kWidth, Access::kReadOnly>(
-          reinterpret_cast<const Weight*>(source), count, kUsual);
+      const char* source = first_row_ + uint64_t{row} * opaque<uint32_t>(table_.weights.stride);
+      parts[i].packed = load_packed<kWidth, Access::kReadOnly, kUsual>(
+          reinterpret_cast<const Weight*>(source), count);
       if constexpr (kScaled) {
         parts[i].scale = decay_factor(decay_, table_, row);
         if (ids_.sample_weights != nullptr)
@@ -106,7 +111,7 @@ struct Forward {
       auto* target = static_cast<decltype(type)*>(batch.output.data) + element + reader.column;
       TBE_UNROLL
       for (int i = 0; i < kRows; ++i, target += stride) {
-        if (i == 0 || i < rows) store_vector(target, values[i], reader.count, Reader::kIsUsual);
+        if (i == 0 || i < rows) store_vector<Reader::kIsUsual>(target, values[i], reader.count);
       }
     });
   }
@@ -156,7 +161,7 @@ __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment&
     for (int bag = 0; bag < kBags; ++bag) {
       TBE_UNROLL
       for (const auto& part : parts[bag]) {
-        if (part.has_row) sums[bag] += part.value();
+        if (part.has_row) part.add_to(sums[bag]);
       }
     }
   };
@@ -176,7 +181,7 @@ __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment&
 
 // A thread pools one vector of kBags consecutive bags.
 template <class Reader, int kBags>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kBags == 1 ? X_POOL_BLOCKS : 4)
     pool_rows(const Forward forward, const Pooler::Shares shares) {
   const BatchView& batch = forward.batch;
   forward.report.send(batch);

@@ -27,11 +27,11 @@ __device__ __forceinline__ float partial_product(const BatchView& batch, int64_t
   float product = 0;
   for (int column = rank * kWidth; column < table.dim; column += kLanesPerProduct * kWidth) {
     const int count = lesser(table.dim - column, kWidth);
-    const auto weights = load_packed<kWidth, Access::kReadOnly>(
-        table.weights.row<const Weight>(row) + column, count, false);
+    const auto weights = load_packed<kWidth, Access::kReadOnly, false>(
+        table.weights.row<const Weight>(row) + column, count);
     const Vector<kWidth> values = with_type(gradient.values.dtype, [&](auto type) {
       const auto* typed = reinterpret_cast<const decltype(type)*>(source);
-      return load_packed<kWidth, Access::kReadOnly>(typed + column, count, false).unpack();
+      return load_packed<kWidth, Access::kReadOnly, false>(typed + column, count).unpack();
     });
     product += (weights.unpack() * clip(values, gradient.limit)).sum();
   }

@@ -28,6 +28,8 @@ struct TableGradient {
   SparseGradient result;
   int width;
 
+  __device__ __forceinline__ void expect(int64_t /*row*/) const {}
+
   template <class Lanes>
   __device__ __forceinline__ void fetch(int64_t /*row*/, const Lanes& /*lanes*/) const {}
   template <class Lanes>
@@ -55,7 +57,7 @@ struct GradientSink {
   int width;
 
   // The width divides every dim, and so where each row starts among the values.
-  [[nodiscard]] bool is_whole(const Table& /*table*/, int lane_width) const {
+  [[nodiscard]] TBE_INLINE bool fits_registers(const Table& /*table*/, int lane_width) const {
     return width % lane_width == 0;
   }
 

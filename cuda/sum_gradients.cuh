@@ -40,14 +40,14 @@ __device__ __forceinline__ void add_terms_as(Vector<kWidth>& sum, const Term* te
     for (int i = 0; i < kInFlight; ++i) {
       if (i * step >= end) break;
       const Term term = terms[i * step];
-      loaded[i] = load_packed<kWidth, Access::kReadOnly>(
-          reinterpret_cast<const T*>(term.values) + columns.first, columns.count, kIsPlain);
+      loaded[i] = load_packed<kWidth, Access::kReadOnly, kIsPlain>(
+          reinterpret_cast<const T*>(term.values) + columns.first, columns.count);
       scales[i] = term.scale;
     }
     TBE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       if (i * step >= end) break;
-      sum += scales[i] * clip(loaded[i].unpack(), kIsPlain ? kNoClipping : limit);
+      sum = multiply_add(scales[i], clip(loaded[i].unpack(), kIsPlain ? kNoClipping : limit), sum);
     }
   }
 }
@@ -62,8 +62,6 @@ __device__ __forceinline__ void add_terms(Vector<kWidth>& sum, const OutputGradi
     if (!gradient.is_plain) {
       add_terms_as<T, divide_up(kInFlight, 4), false>(sum, terms, end, step, columns,
                                                       gradient.limit);
-    } else if (end == 1) {  // as for most rows of a large table
-      add_terms_as<T, 1, true>(sum, terms, 1, step, columns, kNoClipping);
     } else {
       add_terms_as<T, kInFlight, true>(sum, terms, end, step, columns, kNoClipping);
     }

@@ -20,10 +20,13 @@ inline int knob(const char* name, int value) {
 #define X_CHUNK 8
 #endif
 #ifndef X_BLOCKS
-#define X_BLOCKS 8
+#define X_BLOCKS 6
 #endif
 #ifndef X_CHUNK_BLOCKS
 #define X_CHUNK_BLOCKS 6
+#endif
+#ifndef X_POOL_BLOCKS
+#define X_POOL_BLOCKS 8
 #endif
 #ifndef X_THREADS
 #define X_THREADS 128

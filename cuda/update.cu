@@ -15,6 +15,11 @@ struct TableUpdate {
   const Table& table;
   int32_t table_index;
 
+  __device__ __forceinline__ void expect(int64_t row) const {
+    if (update.policy.global_decay.active()) cuda::prefetch(table.prev_iter.row(row));
+    if (table.ids.base != nullptr) cuda::prefetch(table.ids.row(row));
+  }
+
   template <class Lanes>
   __device__ __forceinline__ void fetch(int64_t row, const Lanes& lanes) const {
     lanes.fetch_elements(0, table.weights.row<const Weight>(row));
@@ -23,11 +28,10 @@ struct TableUpdate {
         if constexpr (per_element) {
           lanes.fetch_elements(index + 1, state);
         } else {
-          lanes.fetch_value(index + 1, state);
+          lanes.fetch_state(index + 1, state);
         }
       });
     });
-    if (update.policy.global_decay.active()) cuda::prefetch(table.prev_iter.row(row));
   }
 
 #ifdef X_PREFETCH
@@ -61,12 +65,14 @@ struct RuleSink {
 
   const Update<Rule>* update;
 
-  static bool is_whole(const Table& table, int width) {
-    bool all = has_whole_vectors(table.weights, table.dim, width);
+  static TBE_INLINE bool fits_registers(const Table& table, int width) {
+    bool fits = has_whole_vectors<Weight>(table.weights, table.dim, width);
     for_each_state<Rule>([&](auto index, auto per_element) {
-      if (per_element) all &= has_whole_vectors(table.states[index], table.dim, width);
+      const RowArray& state = table.states[index];
+      fits &= state.dtype == DType::kFloat32 &&
+              (!per_element || has_whole_vectors<float>(state, table.dim, width));
     });
-    return all;
+    return fits;
   }
 
   [[nodiscard]] __device__ __forceinline__ TableUpdate<Rule, Weight> for_table(

@@ -18,8 +18,9 @@ constexpr int kWidthOf = 16 / sizeof(T);
 constexpr int kNarrowWidth = 4;
 
 // Whether every row of `dim` elements is a number of aligned vectors of `width`.
-TBE_INLINE bool has_whole_vectors(const RowArray& array, int dim, int width) {
-  return array.aligned_to(lesser(width * size_of(array.dtype), 16)) && dim % width == 0;
+template <class T>
+TBE_INLINE bool has_whole_vectors(const RowArray& array, int dim, int width = kWidthOf<T>) {
+  return array.aligned_to(lesser(width, kWidthOf<T>) * sizeof(T)) && dim % width == 0;
 }
 
 template <int kWidth>
@@ -54,17 +55,26 @@ struct alignas(16) Vector {
   friend TBE_INLINE Vector operator*(const Vector& a, const Vector& b) {
     return of([&](int i) { return a[i] * b[i]; });
   }
-  friend TBE_INLINE Vector operator/(const Vector& a, const Vector& b) {
-    return of([&](int i) { return a[i] / b[i]; });
+  // As accurate as the plain division for divisors up to 2^126. Those of the rules are roots.
+  friend __device__ __forceinline__ Vector operator/(const Vector& a, const Vector& b) {
+    return of([&](int i) { return __fdividef(a[i], b[i]); });
   }
   TBE_INLINE Vector& operator+=(const Vector& other) { return *this = *this + other; }
   TBE_INLINE Vector& operator-=(const Vector& other) { return *this = *this - other; }
 
+  // The compiler is told to fuse nothing by itself, so that all kernels round alike.
+  friend TBE_INLINE Vector multiply_add(const Vector& a, const Vector& b, const Vector& c) {
+    return of([&](int i) { return fmaf(a[i], b[i], c[i]); });
+  }
+
+  // As a binary tree, which LaneGroup::sum continues.
+  template <int kFirst = 0, int kCount = kWidth>
   [[nodiscard]] TBE_INLINE float sum() const {
-    float total = values[0];
-    TBE_UNROLL
-    for (int i = 1; i < kWidth; ++i) total += values[i];
-    return total;
+    if constexpr (kCount == 1) {
+      return values[kFirst];
+    } else {
+      return sum<kFirst, kCount / 2>() + sum<kFirst + kCount / 2, kCount / 2>();
+    }
   }
 };
 
@@ -149,19 +159,21 @@ __device__ __forceinline__ Packed<T, kWidth> load_pieces(const T* source, int co
   return packed;
 }
 
-// Loads the first `count` elements; the others are 0. `is_whole` promises that all of the vector
-// is there and aligned, which spares the tests.
-template <int kWidth, Access kAccess, class T>
-__device__ __forceinline__ Packed<T, kWidth> load_packed(const T* source, int count,
-                                                         bool is_whole) {
-  if (is_whole) return load_pieces<WholePiece<T, kWidth>, kWidth, kAccess>(source, kWidth);
-  source = opaque(source);
-  count = opaque(count);
-  Packed<T, kWidth> packed;
-  with_widest_piece<kWidth>(source, count, [&](auto piece) {
-    packed = load_pieces<decltype(piece), kWidth, kAccess>(source, count);
-  });
-  return packed;
+// Loads the first `count` elements; the others are 0. kIsWhole promises that all of the vector is
+// there and aligned, which spares the tests.
+template <int kWidth, Access kAccess, bool kIsWhole, class T>
+__device__ __forceinline__ Packed<T, kWidth> load_packed(const T* source, int count = kWidth) {
+  if constexpr (kIsWhole) {
+    return load_pieces<WholePiece<T, kWidth>, kWidth, kAccess>(source, kWidth);
+  } else {
+    source = opaque(source);
+    count = opaque(count);
+    Packed<T, kWidth> packed;
+    with_widest_piece<kWidth>(source, count, [&](auto piece) {
+      packed = load_pieces<decltype(piece), kWidth, kAccess>(source, count);
+    });
+    return packed;
+  }
 }
 
 template <class Piece, class T, int kWidth>
@@ -180,16 +192,19 @@ __device__ __forceinline__ void store_pieces(T* target, const Packed<T, kWidth>&
   }
 }
 
-// Stores the first `count` elements, rounded to the nearest. `is_whole` is as for a load.
-template <class T, int kWidth>
-__device__ __forceinline__ void store_vector(T* target, const Vector<kWidth>& vector, int count,
-                                             bool is_whole) {
+// Stores the first `count` elements, rounded to the nearest. kIsWhole is as for a load.
+template <bool kIsWhole, class T, int kWidth>
+__device__ __forceinline__ void store_vector(T* target, const Vector<kWidth>& vector,
+                                             int count = kWidth) {
   const auto packed = Packed<T, kWidth>::of(vector);
-  if (is_whole) return store_pieces<WholePiece<T, kWidth>>(target, packed, kWidth);
-  target = opaque(target);
-  count = opaque(count);
-  with_widest_piece<kWidth>(
-      target, count, [&](auto piece) { store_pieces<decltype(piece)>(target, packed, count); });
+  if constexpr (kIsWhole) {
+    store_pieces<WholePiece<T, kWidth>>(target, packed, kWidth);
+  } else {
+    target = opaque(target);
+    count = opaque(count);
+    with_widest_piece<kWidth>(
+        target, count, [&](auto piece) { store_pieces<decltype(piece)>(target, packed, count); });
+  }
 }
 
 // Starts to bring the memory into the L2 cache, without holding a register for it.

@@ -60,7 +60,9 @@ struct LaneGroup {
 
   // The smallest groups of at least `lanes` lanes, or else the whole warp.
   __device__ __forceinline__ explicit LaneGroup(int lanes) {
-    const int bits = 32 - __clz(lesser(lanes, kWarpSize) - 1);
+    // All lanes have the same value. The shuffle tells the compiler so, and keeps it from working
+    // the value out again in every round of a loop.
+    const int bits = in_last_lane(32 - __clz(lesser(lanes, kWarpSize) - 1));
     size = 1 << bits;
     groups = kWarpSize >> bits;
     index = lane_index() >> bits;
@@ -71,8 +73,8 @@ struct LaneGroup {
   [[nodiscard]] __device__ __forceinline__ float sum(float value) const {
     TBE_UNROLL
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const float other = __shfl_xor_sync(kFullWarp, value, distance);
-      if (distance < size) value += other;
+      if (distance >= size) break;
+      value += __shfl_xor_sync(kFullWarp, value, distance);
     }
     return value;
   }

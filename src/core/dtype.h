@@ -51,6 +51,12 @@ TBE_INLINE V square_root(const V& value) {
   return VectorTraits<V>::sqrt(value);
 }
 
+// a * b + c. A CPU's compiler fuses this by itself; the CUDA vector has an overload that does.
+template <class V>
+TBE_INLINE V multiply_add(const V& a, const V& b, const V& c) {
+  return c + a * b;
+}
+
 // Clamps to ±limit and keeps NaN.
 template <class V>
 TBE_INLINE V clip(V value, float limit) {

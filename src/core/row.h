@@ -185,7 +185,7 @@ class Row {
     Vector sum = {};
     lanes_.for_each_slice([&](const auto& slice) TBE_LAMBDA {
       const Vector value = slice.mask(term(slice));
-      sum += value * value;
+      sum = multiply_add(value, value, sum);
     });
     return lanes_.total(sum);
   }

@@ -17,7 +17,7 @@ struct RowArray {
 
   template <class T = char>
   [[nodiscard]] TBE_INLINE T* row(int64_t index) const {
-    return reinterpret_cast<T*>(base + index * stride);
+    return reinterpret_cast<T*>(base + index * static_cast<uint32_t>(stride));
   }
 
   // Whether every row starts at a multiple of `bytes`, a power of two.

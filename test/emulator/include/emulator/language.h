@@ -14,6 +14,8 @@
 // The only shared memory is `extern __shared__ uint4 tbe_shared_memory[];`. A local variable
 // cannot be weak, so a static __shared__ array fails to compile instead of being private.
 #define __shared__ __attribute__((weak))
+
+inline float __fdividef(float a, float b) { return a / b; }
 // NOLINTEND(bugprone-reserved-identifier)
 
 struct alignas(8) uint2 {
