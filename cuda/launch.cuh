@@ -64,13 +64,13 @@ class Stream {
     return most;
   }
 
-  // Starts at least `threads` threads. A grid can hold 2^31 - 1 blocks, which is more than any
-  // batch that fits in memory needs, so no kernel has to loop over its grid.
+  // Starts at least `threads` threads. 2^31 warps are more than any batch that fits in memory
+  // needs, so no kernel has to loop over its grid.
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t threads, BlockShape block,
               const Arguments&... arguments) const {
     if (threads == 0) return;
-    require(divide_up(threads, block.threads) <= INT32_MAX, "this batch needs ", threads,
+    require(threads / kWarpSize < INT32_MAX, "this batch needs ", threads,
             " threads, which is more than CUDA can start");
     cudaLaunchConfig_t config = {};
     config.gridDim = static_cast<unsigned>(divide_up(threads, block.threads));
@@ -110,8 +110,8 @@ __device__ __forceinline__ int64_t thread_count() {
 }
 
 // The same in all lanes of a warp, so a test of it keeps the warp together.
-__device__ __forceinline__ int64_t warp_index() {
-  return static_cast<int64_t>(static_cast<uint64_t>(thread_index()) / kWarpSize);
+__device__ __forceinline__ unsigned warp_index() {
+  return blockIdx.x * (blockDim.x / kWarpSize) + warp_in_block();
 }
 
 }  // namespace tbe::cuda

@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kBlockThreads, X_CHUNK_BLOCKS)
   unsigned lanes =
       __ballot_sync(kFullWarp, may_end_in_a_long_run(groups, warp + lane_index() * warps));
   for (; lanes != 0; lanes &= lanes - 1) {
-    sum_chunk_of_cell(groups, gradient, sums, warp + first_lane_of(lanes) * warps);
+    sum_chunk_of_cell(groups, gradient, sums, warp + lowest_bit(lanes) * warps);
   }
 }
 

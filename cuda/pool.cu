@@ -74,7 +74,8 @@ class ColumnReader {
       if (!parts[i].has_row) continue;
       const auto row =
           static_cast<std::conditional_t<kUsual, uint32_t, uint64_t>>(table_.repaired(loaded[i]));
-      const char* source = first_row_ + uint64_t{row} * opaque<uint32_t>(table_.weights.stride);
+      const char* source =
+          first_row_ + uint64_t{row} * static_cast<uint32_t>(table_.weights.stride);
       parts[i].packed = load_packed<kWidth, Access::kReadOnly, kUsual>(
           reinterpret_cast<const Weight*>(source), count);
       if constexpr (kScaled) {
@@ -119,20 +120,21 @@ struct Forward {
 
 // A thread's place among those that are numbered row by row: which share, and which vector of it.
 struct Place {
-  int64_t share;
+  uint32_t share;
   int vector;
 
-  __device__ __forceinline__ Place(uint64_t thread, unsigned vectors)
-      : share(static_cast<int64_t>(thread / vectors)),
-        vector(static_cast<int>(thread - share * vectors)) {}
+  __device__ __forceinline__ Place(uint64_t thread, unsigned vectors) {
+    share = __popc(vectors) == 1 ? thread >> highest_bit(vectors) : thread / vectors;
+    vector = static_cast<int>(thread - share * vectors);
+  }
 };
 
 // Pools kBags consecutive bags side by side, so that short bags, too, keep rows in flight.
 template <int kBags, class Reader>
 __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment& segment,
-                                          int first_bag, const Reader& reader) {
+                                          unsigned first_bag, const Reader& reader) {
   constexpr int kDepth = kRowsInFlightForward / kBags;
-  const int bags = static_cast<int>(segment.end_bag) - first_bag;
+  const int bags = static_cast<int>(segment.end_bag - first_bag);
   const int64_t* offsets = forward.batch.offsets + first_bag;
   unsigned begins[kBags + 1];
   TBE_UNROLL
@@ -185,20 +187,19 @@ __global__ void __launch_bounds__(kBlockThreads, kBags == 1 ? X_POOL_BLOCKS : 4)
     pool_rows(const Forward forward, const Pooler::Shares shares) {
   const BatchView& batch = forward.batch;
   forward.report.send(batch);
-  const int64_t warp = warp_index();
-  if (warp >= shares.warps) return;
+  const unsigned warp = warp_index();
+  if (warp >= static_cast<unsigned>(shares.warps)) return;
   const unsigned index = last_that_holds(0, batch.segment_count - 1, [&](unsigned segment) {
     return __ldg(shares.first_warps + segment) <= warp;
   });
   const Segment segment = batch.segments[index];
   const Table& table = batch.tables[segment.table];
-  const Place place((warp - shares.first_warps[index]) * kWarpSize + lane_index(),
+  const Place place(uint64_t{warp - shares.first_warps[index]} * kWarpSize + lane_index(),
                     divide_up<unsigned>(table.dim, Reader::kWidth));
-  const int64_t first_bag = segment.first_bag + place.share * kBags;
-  if (first_bag >= segment.end_bag) return;
+  const auto first_bag = static_cast<unsigned>(segment.first_bag) + place.share * kBags;
+  if (first_bag >= static_cast<unsigned>(segment.end_bag)) return;
   const GlobalDecay decay = forward.decay<Reader>();
-  pool_bags<kBags>(forward, segment, static_cast<int>(first_bag),
-                   Reader(batch.ids, decay, table, place.vector));
+  pool_bags<kBags>(forward, segment, first_bag, Reader(batch.ids, decay, table, place.vector));
 }
 
 // Copies the reader's columns of the ids in [first, end). Unless `is_read`, they become zeros.
@@ -226,7 +227,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   forward.report.send(batch);
   const GlobalDecay decay = forward.decay<Reader>();
   const Place place(thread_index(), divide_up<unsigned>(dim, Reader::kWidth));
-  auto first = static_cast<unsigned>(place.share * ids_per_thread);
+  unsigned first = place.share * ids_per_thread;
   const auto last_end = lesser<unsigned>(first + ids_per_thread, batch.ids.indices.size);
   while (first < last_end) {
     const bool is_in_a_bag = batch.is_in_a_bag(first);
@@ -251,7 +252,7 @@ Pooler::Pooler(const Batch& batch, Scratch& scratch)
       has_short_bags_(batch.ids.indices.size < knob("X_SHORT", kShortBag) * batch.ids.bags()) {
   if (batch.ids.pooling == Pooling::kSequence) return;
   const int width = is_usual_ ? 16 / size_of(batch.tables[0].weights.dtype) : kNarrowWidth;
-  std::vector<int64_t> first_warps;
+  std::vector<uint32_t> first_warps;
   first_warps.reserve(batch.segments.size());
   for (const Segment& segment : batch.segments) {
     first_warps.push_back(shares_.warps);

@@ -16,7 +16,7 @@ class Pooler {
 
   // Each segment has whole warps, from first_warps[segment] on.
   struct Shares {
-    const int64_t* first_warps;
+    const uint32_t* first_warps;
     int64_t warps;
   };
 

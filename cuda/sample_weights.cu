@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kBlockThreads, 8)
   const LaneGroup group(kLanesPerProduct);
   const int64_t ids = batch.ids.indices.size;
 
-  const int64_t position = warp_index() * kProductsPerWarp + group.index;
+  const int64_t position = int64_t{warp_index()} * kProductsPerWarp + group.index;
   const float product =
       group.sum(partial_product<Weight>(batch, position, group.rank, gradient, decay, wanted));
   if (group.rank == 0 && position < ids) products[position] = product;

@@ -77,11 +77,11 @@ __global__ void __launch_bounds__(kBlockThreads, kHolding == Holding::kOneRound 
   const Groups& groups = reduction.groups;
   auto& memory = *reinterpret_cast<WindowMemory*>(reinterpret_cast<char*>(tbe_shared_memory) +
                                                   warp_in_block() * shared_bytes_per_warp);
-  const unsigned first = static_cast<unsigned>(warp_index()) * reduction.window;
+  const unsigned first = warp_index() * reduction.window;
   const Run own = read_window(reduction, first, memory);
   const int32_t own_table = own.terms != 0 ? groups.table_of(own.row) : -1;
   for (unsigned waiting = __ballot_sync(kFullWarp, own_table >= 0); waiting != 0;) {
-    const int32_t index = __shfl_sync(kFullWarp, own_table, first_lane_of(waiting));
+    const int32_t index = __shfl_sync(kFullWarp, own_table, lowest_bit(waiting));
     const unsigned owners = __ballot_sync(kFullWarp, own_table == index);
     waiting &= ~owners;
     Table table = groups.tables[index];

@@ -6,13 +6,13 @@
 
 namespace tbe::cuda {
 
-// These two take a mask of lanes, with at least one in it.
-__device__ __forceinline__ int first_lane_of(unsigned lanes) {
-  return __ffs(static_cast<int>(lanes)) - 1;
+// The number of a set bit, such as a lane in a mask. These two need at least one.
+__device__ __forceinline__ int lowest_bit(unsigned bits) {
+  return __ffs(static_cast<int>(bits)) - 1;
 }
 
-__device__ __forceinline__ int last_lane_of(unsigned lanes) {
-  return kWarpSize - 1 - __clz(static_cast<int>(lanes));
+__device__ __forceinline__ int highest_bit(unsigned bits) {
+  return kWarpSize - 1 - __clz(static_cast<int>(bits));
 }
 
 // The greatest of the values in this lane and those before it.
@@ -36,7 +36,7 @@ __device__ __forceinline__ unsigned last_that_holds(unsigned low, unsigned high,
   while (low < high) {
     const unsigned step = divide_up(high - low, kWarpSize);
     const unsigned place = low + (lane_index() + 1) * step;
-    low += __popc(__ballot_sync(kFullWarp, place <= high && holds(place))) * step;
+    low += __popc(__ballot_sync(kFullWarp, holds(lesser(place, high)) && place <= high)) * step;
     high = lesser(high, low + step - 1);
   }
   return low;
