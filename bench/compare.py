@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from tbe_bench import report
+from tbe_bench import devices, report
 from tbe_bench.measure import PEERS, measure
 from tbe_bench.workloads import MULTI_HOT, WORKLOADS, Workload
 from torch_tbe import OptimType, SparseType
@@ -37,13 +37,10 @@ def parse_arguments() -> argparse.Namespace:
         choices=OptimType.__members__,
         metavar="NAME",
     )
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    devices.add_flag(parser)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=4, help="of at least three batches each")
-    parser.add_argument(
-        "--copy-limit", action="store_true", help="take a large copy as the limit, as on a GPU"
-    )
     parser.add_argument("--once", action="store_true", help=f"no second run with {HUGE_PAGES}=1")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for JSON and chart")
     arguments = parser.parse_args()
@@ -85,7 +82,6 @@ def main() -> None:
                 arguments.device,
                 arguments.peers,
                 arguments.rounds,
-                copy_limit=arguments.copy_limit or arguments.device.type == "cuda",
             )
         )
 

@@ -7,6 +7,7 @@ the batch and the all-to-alls cost nothing.
 """
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,12 +16,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tbe_bench import devices
 from tbe_bench.timing import median_seconds
 from tbe_bench.workloads import WORKLOADS, Batch, Workload
 from torch_tbe import OptimType, TableBatchedEmbeddingBags
 from torch_tbe.distributed import ColumnWise, Replicated, RowWise, ShardedEmbeddingBags, Table
 
-CPU = torch.device("cpu")
 PLACEMENTS = {
     "planner": None,
     "row-wise": RowWise(),
@@ -32,24 +33,26 @@ FIXED_BATCH = [name for name, workload in WORKLOADS.items() if workload.batch_si
 Batches = tuple[Batch, Batch]  # the joined one, and this rank's share of it
 
 
-def draw(workload: Workload) -> Batches:
+def draw(workload: Workload, device: torch.device) -> Batches:
     """Every rank's generator is in the same state, so all draw the same batch."""
-    joined, size = workload.random_batch(CPU), workload.batch // dist.get_world_size()
+    joined, size = workload.random_batch(device), workload.batch // dist.get_world_size()
     bags = slice(dist.get_rank() * size, (dist.get_rank() + 1) * size + 1)
     bounds = [offsets[bags] for offsets in joined.table_offsets]
     ids = [each[own[0] : own[-1]] for each, own in zip(joined.table_ids, bounds, strict=True)]
-    offsets = torch.cat([torch.tensor([0]), *(own.diff() for own in bounds)]).cumsum(0)
+    offsets = torch.cat([joined.offsets.new_zeros(1), *(own.diff() for own in bounds)]).cumsum(0)
     return joined, replace(joined, indices=torch.cat(ids), offsets=offsets)
 
 
-def ratios(workload: Workload, rounds: int) -> tuple[float, list[float]]:
+def ratios(workload: Workload, rounds: int, device: torch.device) -> tuple[float, list[float]]:
     """The unsharded step's seconds, and each placement's step as a multiple of it."""
     rank, size = dist.get_rank(), dist.get_world_size()
     workload = replace(workload, batch=workload.batch // size * size)
     options = {"optimizer": OptimType.EXACT_ROWWISE_ADAGRAD, "weights_precision": workload.dtype}
     tables = [Table(f"t{t}", *shape) for t, shape in enumerate(workload.tables)]
-    gradient = torch.rand(workload.output_shape())
-    unsharded = TableBatchedEmbeddingBags(workload.tables, **options) if rank == 0 else None
+    gradient = torch.rand(workload.output_shape(), device=device)
+    unsharded = (
+        TableBatchedEmbeddingBags(workload.tables, device=device, **options) if rank == 0 else None
+    )
 
     def step(module: Callable[..., Tensor], batch: Batch) -> None:
         output = module(batch.indices, batch.offsets)
@@ -67,9 +70,9 @@ def ratios(workload: Workload, rounds: int) -> tuple[float, list[float]]:
     result = []
     for placement in PLACEMENTS.values():
         plan = placement and {table.name: placement for table in tables}
-        bags = ShardedEmbeddingBags(tables, options, plan)
+        bags = ShardedEmbeddingBags(tables, options, plan, device=device)
         calls = {"unsharded": unsharded_step, "sharded": partial(sharded_step, bags)}
-        seconds = median_seconds(calls, partial(draw, workload), CPU, rounds)
+        seconds = median_seconds(calls, partial(draw, workload, device), device, rounds)
         result.append(seconds["sharded"] / seconds["unsharded"])
         del bags, calls
     return seconds["unsharded"], result
@@ -79,17 +82,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(FIXED_BATCH)}")
     parser.add_argument("--rounds", type=int, default=7)
+    devices.add_flag(parser)
     arguments = parser.parse_args()
     for name in set(arguments.workloads) - set(FIXED_BATCH):
         parser.error(f"no workload is named {name}; known are {', '.join(FIXED_BATCH)}")
 
-    dist.init_process_group("gloo")
+    device, backend = devices.of_rank(arguments.device, int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(backend)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     say = print if dist.get_rank() == 0 else lambda *_, **__: None
     say(f"| Workload | Unsharded | {' | '.join(PLACEMENTS)} |\n{'|---' * (len(PLACEMENTS) + 2)}|")
     for name in arguments.workloads or ["multi-hot", "one-hot", "small"]:
-        seconds, each = ratios(WORKLOADS[name], arguments.rounds)
+        seconds, each = ratios(WORKLOADS[name], arguments.rounds, device)
         say(
             f"| {name} | {seconds * 1e3:.2f} ms | {' | '.join(f'{r:.1f}' for r in each)} |",
             flush=True,

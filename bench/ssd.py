@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 import torch_tbe
-from tbe_bench import engines, report
+from tbe_bench import devices, engines, report
 from tbe_bench.timing import median_seconds
 from tbe_bench.workloads import WORKLOADS, Batch
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 
-CPU = torch.device("cpu")
 GB = 1e9
 MOST_ROWS = 2**63 - 1
 TABLES, DIM, BAGS = 4, 128, 2048
@@ -31,8 +30,9 @@ Row = tuple[str, str]  # what was measured, and the figure
 
 
 def cached(arguments: argparse.Namespace) -> Iterator[Row]:
+    device = arguments.device
     for workload in WORKLOADS.values():
-        in_memory = engines.TableBatched(torch_tbe, workload, "EXACT_ROWWISE_ADAGRAD", CPU)
+        in_memory = engines.TableBatched(torch_tbe, workload, "EXACT_ROWWISE_ADAGRAD", device)
         stored = SSDTableBatchedEmbeddingBags(
             workload.tables,
             cache_bytes=2**40,
@@ -40,15 +40,17 @@ def cached(arguments: argparse.Namespace) -> Iterator[Row]:
             weights_precision=workload.dtype,
             learning_rate=engines.LEARNING_RATE,
             eps=engines.EPS,
+            device=device,
         )
         _cache_every_row(stored)
-        gradient, misses = torch.randn(workload.output_shape()), stored.cache_stats().misses
+        gradient = torch.randn(workload.output_shape(), device=device)
+        misses = stored.cache_stats().misses
 
         def step(module: Any, batch: Batch, gradient: Tensor = gradient) -> None:
             module(batch.indices, batch.offsets, None, None, batch.batch_sizes).backward(gradient)
 
         calls = {"stored": partial(step, stored), "memory": partial(step, in_memory.module)}
-        times = median_seconds(calls, partial(workload.random_batch, CPU), CPU, rounds=10)
+        times = median_seconds(calls, partial(workload.random_batch, device), device, rounds=10)
         assert stored.cache_stats().misses == misses
         ours, peer = times.values()
         figure = f"{ours / peer:.2f} ({ours * 1e3:.2f} ms / {peer * 1e3:.2f} ms)"
@@ -59,15 +61,20 @@ def cached(arguments: argparse.Namespace) -> Iterator[Row]:
 @torch.no_grad()
 def _cache_every_row(module: SSDTableBatchedEmbeddingBags) -> None:
     """In a random order, so that a slot says nothing of its id."""
-    tables = len(module.embedding_specs)
+    device = module.current_device
+    tables = torch.arange(len(module.embedding_specs) + 1, device=device)
     for table, spec in enumerate(module.embedding_specs):
-        for ids in torch.randperm(spec.rows).split(200_000):
-            module(ids, (torch.arange(tables + 1) > table) * len(ids))
+        for ids in torch.randperm(spec.rows, device=device).split(200_000):
+            module(ids, (tables > table) * len(ids))
 
 
-def _on_disk(directory: str, cache_bytes: int) -> SSDTableBatchedEmbeddingBags:
+def _on_disk(
+    directory: str, cache_bytes: int, device: torch.device
+) -> SSDTableBatchedEmbeddingBags:
     specs = [(MOST_ROWS, DIM)] * TABLES
-    return SSDTableBatchedEmbeddingBags(specs, None, None, directory, cache_bytes=cache_bytes)
+    return SSDTableBatchedEmbeddingBags(
+        specs, None, None, directory, cache_bytes=cache_bytes, device=device
+    )
 
 
 def _hashed(ranks: Tensor) -> Tensor:
@@ -76,9 +83,11 @@ def _hashed(ranks: Tensor) -> Tensor:
 
 def _train(module: Any, batches: Iterator[Tensor], prefetch: bool, then: Any = None) -> float:
     """The seconds that it takes. ``then`` stands for the rest of a model."""
-    start, gradient = time.perf_counter(), torch.randn(BAGS, TABLES * DIM)
+    device = module.current_device
+    start, gradient = time.perf_counter(), torch.randn(BAGS, TABLES * DIM, device=device)
+    batches = (each.to(device) for each in batches)
     ids = next(batches)
-    offsets = torch.arange(TABLES * BAGS + 1) * (len(ids) // (TABLES * BAGS))
+    offsets = torch.arange(TABLES * BAGS + 1, device=device) * (len(ids) // (TABLES * BAGS))
     while ids is not None:
         output, ids = module(ids, offsets), next(batches, None)
         if prefetch and ids is not None:
@@ -86,6 +95,7 @@ def _train(module: Any, batches: Iterator[Tensor], prefetch: bool, then: Any = N
         if then is not None:
             then(output.detach())
         output.backward(gradient)
+    module.get_optimizer_step()  # waits for the device
     return time.perf_counter() - start
 
 
@@ -101,7 +111,7 @@ def _drop_from_page_cache(directory: str) -> None:
 def prefetch(arguments: argparse.Namespace) -> Iterator[Row]:
     steps, rows = 10, 128 * BAGS
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
-        module = _on_disk(directory, 16 << 20)
+        module = _on_disk(directory, 16 << 20, arguments.device)
         every_row = (_hashed(some.repeat(TABLES)) for some in torch.arange(rows).chunk(16))
         _train(module, every_row, True)
         module.flush()
@@ -115,7 +125,7 @@ def prefetch(arguments: argparse.Namespace) -> Iterator[Row]:
 
             return _train(module, batches(), ahead, then) / steps
 
-        weights = torch.randn(TABLES * DIM, 1024)
+        weights = torch.randn(TABLES * DIM, 1024, device=arguments.device)
         for cold in (False, True):
             reading = run(cold, False, None)
             others = {
@@ -144,7 +154,7 @@ def large(arguments: argparse.Namespace) -> Iterator[Row]:
             yield _hashed(torch.stack([known.long(), fresh], 2).view(-1))
 
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
-        module = _on_disk(directory, 256 << 20)
+        module = _on_disk(directory, 256 << 20, arguments.device)
         start = time.perf_counter()
         _train(module, batches(), True)
         module.flush()
@@ -168,10 +178,11 @@ def main() -> None:
     parser.add_argument("--check", choices=CHECKS, help="by default all, each in its own process")
     parser.add_argument("--directory", default="build", help="on the disk to measure")
     parser.add_argument("--gigabytes", type=float, default=8, help="of rows, for the large check")
+    devices.add_flag(parser)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     if arguments.check is None:
-        print(report.describe_machine(CPU), end="\n\n", flush=True)
+        print(report.describe_machine(arguments.device), end="\n\n", flush=True)
         for name in CHECKS:
             subprocess.run([sys.executable, *sys.argv, "--check", name], check=True)
         return

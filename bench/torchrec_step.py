@@ -1,4 +1,4 @@
-"""Times a step of a sharded TorchRec collection on Gloo, with our kernels and with FBGEMM's."""
+"""Times a step of a sharded TorchRec collection, with our kernels and with FBGEMM's."""
 
 import argparse
 import dataclasses
@@ -19,14 +19,17 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 
 import torch_tbe.torchrec
+from tbe_bench import devices
 from tbe_bench.timing import median_seconds
 from tbe_bench.workloads import WORKLOADS, Workload
 
-CPU, META = torch.device("cpu"), torch.device("meta")
+META = torch.device("meta")
 FUSED_PARAMS = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01, "eps": 0.1}
 
 
-def make_model(workload: Workload, pooled: bool, sharding: str) -> DistributedModelParallel:
+def make_model(
+    workload: Workload, pooled: bool, sharding: str, device: torch.device
+) -> DistributedModelParallel:
     config = torchrec.EmbeddingBagConfig if pooled else torchrec.EmbeddingConfig
     tables = [
         config(rows, dim, name=f"t{table}", feature_names=[f"f{table}"])
@@ -46,11 +49,11 @@ def make_model(workload: Workload, pooled: bool, sharding: str) -> DistributedMo
         for number, table in enumerate(tables)
     }
     plan = sharding_plan.construct_module_sharding_plan(
-        collection, places, sharder, local_size=ranks, world_size=ranks, device_type="cpu"
+        collection, places, sharder, local_size=ranks, world_size=ranks, device_type=device.type
     )
     torch.manual_seed(dist.get_rank())
     return DistributedModelParallel(
-        collection, device=CPU, plan=ShardingPlan({"": plan}), sharders=[sharder]
+        collection, device=device, plan=ShardingPlan({"": plan}), sharders=[sharder]
     )
 
 
@@ -62,15 +65,17 @@ def step(model: DistributedModelParallel, features: torchrec.KeyedJaggedTensor) 
     return outputs[0]
 
 
-def compare(workload: Workload, pooled: bool, sharding: str, rounds: int) -> dict[str, float]:
-    models = {"fbgemm": make_model(workload, pooled, sharding)}
+def compare(
+    workload: Workload, pooled: bool, sharding: str, rounds: int, device: torch.device
+) -> dict[str, float]:
+    models = {"fbgemm": make_model(workload, pooled, sharding, device)}
     torch_tbe.torchrec.install()
-    models["ours"] = make_model(workload, pooled, sharding)
+    models["ours"] = make_model(workload, pooled, sharding, device)
     torch_tbe.torchrec.uninstall()
     share = dataclasses.replace(workload, batch=workload.batch // dist.get_world_size())
 
     def make_features() -> torchrec.KeyedJaggedTensor:
-        batch = share.random_batch(CPU)
+        batch = share.random_batch(device)
         keys = [f"f{table}" for table in range(len(share.tables))]
         features = torchrec.KeyedJaggedTensor(keys, batch.indices, lengths=batch.offsets.diff())
         dist.barrier()
@@ -80,18 +85,21 @@ def compare(workload: Workload, pooled: bool, sharding: str, rounds: int) -> dic
     for _ in range(2):  # the second output shows the first update
         torch.testing.assert_close(*(step(model, features) for model in models.values()))
     calls = {name: functools.partial(step, model) for name, model in models.items()}
-    return median_seconds(calls, make_features, CPU, rounds)
+    return median_seconds(calls, make_features, device, rounds)
 
 
 def run_rank(rank: int, arguments: argparse.Namespace, store: str) -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(arguments.threads)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=arguments.ranks)
+    device, backend = devices.of_rank(arguments.device, rank)
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=arguments.ranks)
     for name in arguments.workloads:
         for collection in arguments.collections:
             for sharding in ("table-wise", "row-wise"):
-                times = compare(WORKLOADS[name], collection == "bags", sharding, arguments.rounds)
+                times = compare(
+                    WORKLOADS[name], collection == "bags", sharding, arguments.rounds, device
+                )
                 gc.collect()  # the models have reference cycles, and hold gigabytes
                 if rank == 0:
                     fbgemm, ours = 1000 * times["fbgemm"], 1000 * times["ours"]
@@ -109,6 +117,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--threads", type=int, default=1, help="per rank")
     parser.add_argument("--rounds", type=int, default=3, help="of three batches each")
+    devices.add_flag(parser)
     arguments = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     print("| workload | collection | sharding | FBGEMM, ms | ours, ms | ratio |")

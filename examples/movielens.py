@@ -27,7 +27,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("folder", nargs="?", type=Path, help="holds ratings.csv and movies.csv")
     parser.add_argument("--epochs", type=int, default=EPOCHS, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="default: %(default)s",
+    )
     arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch finds none")
     if arguments.epochs < 1:
         parser.error("--epochs must be at least 1")
     return arguments
@@ -36,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
 def train_and_score(ratings: Ratings, epochs: int) -> None:
     training, held_out = hold_out(ratings)
     features = Features(ratings, training)
-    model = Recommender(torch_tbe, features.table_rows)
+    model = Recommender(torch_tbe, features.table_rows, ratings.stars.device)
 
     samples_per_second = train(model, features, training, ratings.stars[training], epochs)
 
@@ -45,15 +53,22 @@ def train_and_score(ratings: Ratings, epochs: int) -> None:
     print(f"Training speed: {samples_per_second:,.0f} samples per second")
 
 
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"cuda ({torch.cuda.get_device_name(device)})"
+    build = torch_tbe.build_info()
+    return f"{build['backend']} ({build['cpu_isa']}), {torch.get_num_threads()} threads"
+
+
 def main() -> None:
     arguments = parse_arguments()
     torch.manual_seed(arguments.seed)
-    build = torch_tbe.build_info()
-    print(f"Back end: {build['backend']} ({build['cpu_isa']}), {torch.get_num_threads()} threads")
+    device = torch.device(arguments.device)
+    print(f"Back end: {describe(device)}")
     try:
         ratings = read_movielens(arguments.folder) if arguments.folder else synthetic_ratings()
         print(f"Data: {arguments.folder or 'synthetic'}, {ratings}")
-        train_and_score(ratings, arguments.epochs)
+        train_and_score(ratings.to(device), arguments.epochs)
     except DataError as error:
         sys.exit(f"error: {error}")
 

@@ -116,7 +116,8 @@ def observing(install: Any, prototype: Any, observer: Callable[..., None]) -> It
         except Exception as error:
             errors.append(error)
 
-    install(callback := prototype(guarded))
+    callback = prototype(guarded)  # must live for as long as it is installed
+    install(callback)
     try:
         yield
     finally:
@@ -193,7 +194,7 @@ def main() -> int:
         torch.manual_seed(0)
         workload = shrunk(GPU_WORKLOADS[case.workload])
         count, peer = count_ours(workload, case.optimizer), ""
-        # cuEmbed's sequence kernel shares indices across a block, and only single warps are stepped.
+        # cuEmbed's sequence kernel shares indices across a block; only single warps are stepped.
         if arguments.cuembed and case.optimizer is None and not workload.is_sequence:
             peer = f"{count_cuembed(workload, arguments.cuembed):.3g}"
         rows.append([case.label, f"{count:.3g}", f"{case.recorded:g}", peer, f"{case.target:g}"])

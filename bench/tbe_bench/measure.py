@@ -22,7 +22,6 @@ def measure(
     device: torch.device,
     peers: list[str],
     rounds: int,
-    copy_limit: bool,
 ) -> dict[str, Any]:
     torch.manual_seed(0)
     ours = engines.TableBatched(torch_tbe, workload, optimizer, device)
@@ -44,7 +43,7 @@ def measure(
     return {
         "workload": workload.name,
         "forward": median_seconds(forwards, draw, device, 2 * rounds, per_turn),
-        **_limits(workload, ours, device, copy_limit),
+        **_limits(workload, ours, device),
         "step": median_seconds(steps, draw, device, rounds, per_turn),
         "unavailable": unavailable,
     }
@@ -68,16 +67,14 @@ def require_agreement(
                 raise SystemExit(f"{workload.name}: {name} differs by {error:.2g} {when} a step")
 
 
-def _limits(
-    workload: Workload, ours: engines.TableBatched, device: torch.device, copy_limit: bool
-) -> dict[str, Any]:
+def _limits(workload: Workload, ours: engines.TableBatched, device: torch.device) -> dict[str, Any]:
     """Useful bytes are the rows read in forward, and the distinct rows read and written after."""
     batch = workload.random_batch(device)
     useful = {
         "gather": limits.row_bytes(workload, batch.table_ids),
         "update": 2 * limits.row_bytes(workload, limits.distinct_ids(batch)),
     }
-    if copy_limit:
+    if device.type == "cuda":
         seconds = {name: size / limits.copy_bandwidth(device) for name, size in useful.items()}
     else:
         bare = partial(limits.bare_seconds, ours.module.split_embedding_weights())

@@ -19,7 +19,7 @@ class Bags:
 
     @staticmethod
     def of_one(ids: Tensor) -> Bags:
-        return Bags(ids, torch.arange(len(ids)), torch.ones_like(ids))
+        return Bags(ids, torch.arange(len(ids), device=ids.device), torch.ones_like(ids))
 
     @staticmethod
     def from_lists(lists: Sequence[Sequence[int]]) -> Bags:
@@ -36,6 +36,9 @@ class Bags:
         ids = torch.cat([part.ids for part in parts])
         return Bags(ids, torch.cat(starts), torch.cat([part.lengths for part in parts]))
 
+    def to(self, device: torch.device) -> Bags:
+        return Bags(self.ids.to(device), self.starts.to(device), self.lengths.to(device))
+
     def __getitem__(self, chosen: Tensor) -> Bags:
         return Bags(self.ids, self.starts[chosen], self.lengths[chosen])
 
@@ -43,4 +46,4 @@ class Bags:
         """The bags end to end, as the `indices` and `offsets` of a lookup."""
         offsets = torch.cat([self.lengths.new_zeros(1), self.lengths.cumsum(0)])
         shifts = (self.starts - offsets[:-1]).repeat_interleave(self.lengths)
-        return self.ids[torch.arange(len(shifts)) + shifts], offsets
+        return self.ids[torch.arange(len(shifts), device=shifts.device) + shifts], offsets

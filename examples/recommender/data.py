@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from recommender.bags import Bags
@@ -22,6 +23,9 @@ class Ratings:
     stars: Tensor
     seconds: Tensor  # since 1970
     movie_genres: Bags  # one bag per movie
+
+    def to(self, device: torch.device) -> "Ratings":
+        return Ratings(**{name: values.to(device) for name, values in vars(self).items()})
 
     def __len__(self) -> int:
         return len(self.stars)

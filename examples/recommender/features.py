@@ -25,7 +25,7 @@ class Features:
     """The bags of every rating. Histories and counts draw on the `training` ratings alone."""
 
     def __init__(self, ratings: Ratings, training: Tensor) -> None:
-        is_training = torch.zeros(len(ratings), dtype=torch.bool)
+        is_training = torch.zeros_like(ratings.users, dtype=torch.bool)
         is_training[training] = True
         bags = {
             "user": Bags.of_one(ratings.users),
@@ -40,7 +40,8 @@ class Features:
             if len(ids := bags[feature].ids):
                 self.table_rows[table] = max(self.table_rows[table], int(ids.max()) + 1)
         self._bags = Bags.concatenate([bags[feature] for feature in FEATURE_TABLES])
-        self._first_bags = torch.arange(len(FEATURE_TABLES))[:, None] * len(ratings)
+        features = torch.arange(len(FEATURE_TABLES), device=training.device)
+        self._first_bags = features[:, None] * len(ratings)
 
     def batch(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         """Feature-major `indices` and `offsets` for the ratings numbered `samples`."""

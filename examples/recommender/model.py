@@ -18,13 +18,14 @@ class Recommender(nn.Module):
     `split_table_batched_embeddings_ops_training`. The code is the same for both.
     """
 
-    def __init__(self, tbe: ModuleType, table_rows: dict[str, int]) -> None:
+    def __init__(self, tbe: ModuleType, table_rows: dict[str, int], device: torch.device) -> None:
         super().__init__()
+        place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
+        if device.type == "cuda":
+            place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
         self.embeddings = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            embedding_specs=[
-                (rows, DIM, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
-                for rows in table_rows.values()
-            ],
+            embedding_specs=[(rows, DIM, *place) for rows in table_rows.values()],
+            device=device,
             feature_table_map=[list(table_rows).index(table) for table in FEATURE_TABLES.values()],
             pooling_mode=tbe.PoolingMode.MEAN,
             optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
@@ -36,7 +37,7 @@ class Recommender(nn.Module):
             nn.Linear(len(FEATURE_TABLES) * DIM, TOWER_WIDTH),
             nn.ReLU(),
             nn.Linear(TOWER_WIDTH, 1),
-        )
+        ).to(device)
 
     def forward(self, indices: Tensor, offsets: Tensor) -> Tensor:
         pooled = self.embeddings(indices, offsets)

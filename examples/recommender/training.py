@@ -19,7 +19,7 @@ LIKE_BOUNDARY = LIKED - 0.25  # ratings come in half stars
 
 def hold_out(ratings: Ratings) -> tuple[Tensor, Tensor]:
     """The numbers of the ratings to train on, and of those to score on, drawn at random."""
-    shuffled = torch.randperm(len(ratings))
+    shuffled = torch.randperm(len(ratings)).to(ratings.stars.device)
     held_out_count = int(len(ratings) * HELD_OUT_SHARE)
     return shuffled[held_out_count:], shuffled[:held_out_count]
 
@@ -43,7 +43,7 @@ def train(
     with tqdm(total=total, unit=" samples", unit_scale=True, disable=not show_progress) as progress:
         for epoch in range(epochs):
             progress.set_description(f"Epoch {epoch + 1}/{epochs}", refresh=False)
-            for chosen in torch.randperm(len(samples)).split(BATCH_SIZE):
+            for chosen in torch.randperm(len(samples)).to(samples.device).split(BATCH_SIZE):
                 scores = model(*features.batch(samples[chosen]))
                 loss = functional.binary_cross_entropy_with_logits(
                     scores, targets[chosen], reduction="sum"
@@ -52,6 +52,7 @@ def train(
                 loss.backward()  # the embeddings are updated here
                 tower_optimizer.step()
                 progress.update(len(chosen))
+    float(loss.detach())  # a GPU may still be at work
     return total / (time.perf_counter() - started)
 
 

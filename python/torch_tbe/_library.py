@@ -15,6 +15,7 @@ _HOST = torch.device("cpu")
 
 lookup = torch.ops.tbe.lookup.default
 lookup_and_group = torch.ops._tbe.lookup_and_group.default
+device_view = torch.ops._tbe.device_view.default
 update = torch.ops.tbe.update.default
 sparse_gradient = torch.ops.tbe.sparse_gradient.default
 per_sample_weights_gradient = torch.ops.tbe.per_sample_weights_gradient.default

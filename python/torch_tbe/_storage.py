@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _checks, _managed, _specs, _state_dict
+from . import _checks, _managed, _pinned, _specs, _state_dict
 from ._autograd import Lookup
 from ._cache import CacheOptions, RowCache
 from ._cache_size import CacheSize
@@ -76,7 +76,9 @@ class TableStorage(Tables[Tensor]):
             return self._cache
 
     def _through_cache(self, lookup: Lookup) -> Lookup:
-        if type(lookup.step) is Tensor and self._buffers["weights_uvm"].is_shared():  # type: ignore[union-attr]
+        weights: Any = self._buffers["weights_uvm"]
+        # Torch calls every CUDA tensor shared.
+        if type(lookup.step) is Tensor and weights.is_cpu and weights.is_shared():
             _checks.warn("MANAGED_CACHING acts as MANAGED: other processes cannot see a cache")
             self._settle_buffers()
             return lookup
@@ -86,8 +88,6 @@ class TableStorage(Tables[Tensor]):
         """Afterwards the buffers hold every update, and a lookup sees what is written to them."""
         if self._cache is not None:
             self._cache.empty()
-        if any(map(_managed.is_managed, self._buffer_names)):
-            _managed.wait_for(self.current_device)
 
     def _bytes_per_quantity(self) -> list[int]:
         specs = self.embedding_specs
@@ -101,7 +101,7 @@ class TableStorage(Tables[Tensor]):
         for quantity in self._quantities:
             for name, size in quantity.buffer_sizes(specs).items():
                 if device.type == "cuda" and _managed.is_managed(name):
-                    buffer = _managed.allocate_pinned(name, size, quantity.dtype, device)
+                    buffer = _pinned.allocate(name, size, quantity.dtype, device)
                 else:
                     buffer = allocate(name, [size], quantity.dtype, device)
                 if self._is_fused or name not in self._buffer_names:
@@ -170,19 +170,21 @@ class TableStorage(Tables[Tensor]):
         self, name: str, tensor: Tensor, fn: Callable[[Tensor], Tensor], target: torch.device
     ) -> Tensor:
         if target.type == "cuda" and _managed.is_managed(name):
-            return _managed.as_pinned(name, tensor, target)
+            return _pinned.pin(name, tensor, target)
         return super()._move(name, tensor, fn, target)
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle_buffers()
         state: dict[str, Any] = super().__getstate__()
-        return state | {"_cache": None}
+        # A deep copy of a pinned buffer's CUDA tensor would lie in GPU memory.
+        buffers = {k: v if v is None else _pinned.host_view(v) for k, v in self._buffers.items()}
+        return state | {"_cache": None, "_buffers": buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for name in filter(_managed.is_managed, self._own_names if self.iter.is_cuda else []):
+            setattr(self, name, _pinned.pin(name, getattr(self, name), self.iter.device))
         for name in self._buffer_names:
-            if self.iter.is_cuda and _managed.is_managed(name):
-                setattr(self, name, _managed.as_pinned(name, getattr(self, name), self.iter.device))
             prefer_huge_pages(getattr(self, name))
         # torch.load's map_location moves every tensor, the ops' descriptions too.
         self._embedding_specs = _specs.move_specs(self.embedding_specs, self.current_device)

@@ -175,6 +175,15 @@ Tensor per_sample_weights_gradient(const std::vector<Tensor>& buffers, const Ten
   return gradient;
 }
 
+// A tensor on the device of `like` whose memory is that of `pinned`, which it keeps alive.
+Tensor device_view(const Tensor& pinned, const Tensor& like) {
+  require_device("pinned", pinned, cpu_device());
+  require(pinned.is_contiguous(), "pinned must be contiguous");
+  TorchRuntime runtime(like.device());
+  return torch::stable::from_blob(address_of(pinned, runtime), pinned.sizes(), pinned.strides(),
+                                  like.device(), pinned.scalar_type(), [pinned](void* /*data*/) {});
+}
+
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("lookup", TORCH_BOX(&lookup));
   library.impl("update", TORCH_BOX(&update));
@@ -210,7 +219,7 @@ STABLE_TORCH_LIBRARY(tbe, library) {
       "float lower_bound=0., Tensor? grouping=None) -> Tensor");
 }
 
-// Private: only the module can promise that a grouping meets the ids that it was made of.
+// For the Python module alone, which can promise that a grouping meets the ids it was made of.
 STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
   library.def(
       "lookup_and_group(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
@@ -219,10 +228,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
       "Tensor(a!) bounds_check_warning, str optimizer, Tensor learning_rate, Tensor step, "
       "int weight_decay_mode, float weight_decay, int start_iter, float lower_bound) "
       "-> (Tensor, Tensor, Tensor)");
+  library.def("device_view(Tensor pinned, Tensor like) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_tbe, CompositeExplicitAutograd, library) {
   library.impl("lookup_and_group", TORCH_BOX(&lookup_and_group));
+  library.impl("device_view", TORCH_BOX(&device_view));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tbe, CPU, library) { register_kernels(library); }

@@ -64,7 +64,7 @@ def recorded_step(module, batch_sizes=None):
     assert {tensor.device for tensor in [output, *gradients] if tensor is not None} == {CUDA}
     for op, devices in recorder.calls:
         for name, device in devices:
-            on_host = name in ("tables", "feature_tables")
+            on_host = name in ("tables", "feature_tables", "grouping")
             assert device == (torch.device("cpu") if on_host else CUDA), f"{name} of {op}"
     return [op for op, _ in recorder.calls if op != "aten::detach"]
 
@@ -75,8 +75,7 @@ def recorded_step(module, batch_sizes=None):
 )
 def test_a_fused_step_neither_reads_from_the_device_nor_copies_to_it(options, batch_sizes):
     assert recorded_step(TableBatchedEmbeddingBags(SPECS, **options), batch_sizes) == [
-        "aten::clone",
-        "tbe::lookup",
+        "_tbe::lookup_and_group",
         "tbe::per_sample_weights_gradient",
         "tbe::update",
     ]
@@ -92,7 +91,7 @@ def test_every_buffer_is_on_the_named_device():
     module = TableBatchedEmbeddingBags(TABLES, device="cuda:0", **ADAM_WITH_DECAY)
     assert module.embedding_specs == SPECS
     tensors = dict([*module.named_buffers(), *module.named_parameters()])
-    assert {t.device for name, t in tensors.items() if not name.endswith("_uvm")} == {CUDA}
+    assert {tensor.device for tensor in tensors.values()} == {CUDA}
 
 
 def test_setting_the_learning_rate_and_step_only_fills():
@@ -127,13 +126,13 @@ MIXED = [SPECS[0], (*TABLES[1], EmbeddingLocation.MANAGED, ComputeDevice.CUDA)]
 
 
 @pytest.mark.parametrize("moved", [False, True], ids=["made there", "moved there"])
-def test_managed_tables_stay_on_the_host_and_serve_cuda(moved):
+def test_managed_tables_are_cuda_tensors(moved):
     specs = [(*spec[:3], ComputeDevice.CPU) for spec in MIXED] if moved else MIXED
     torch.nn.Parameter(torch.empty(0))
     module = TableBatchedEmbeddingBags(specs, **ADAM_WITH_DECAY)
     module = module.to(CUDA) if moved else module
-    on_host = {name for name, buffer in module.named_buffers() if buffer.is_cpu}
-    assert on_host == {f"{name}_uvm" for name in ("weights", "momentum1", "momentum2", "prev_iter")}
+    views = [*module.split_embedding_weights(), *tree_leaves(module.split_optimizer_states())]
+    assert {tensor.device for tensor in [*module.buffers(), *views]} == {CUDA}
     output = module(ids(9), ids(7))
     with Recorder() as recorder, torch.no_grad():
         output.grad_fn.apply(output.detach())

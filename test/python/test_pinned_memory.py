@@ -2,11 +2,13 @@
 
 import contextlib
 import mmap
+import os
+from pathlib import Path
 
 import pytest
 import torch
 
-from torch_tbe import _managed
+from torch_tbe import _pinned
 
 CUDA = torch.device("cuda", 0)
 
@@ -30,11 +32,18 @@ def runtime(monkeypatch):
     runtime = Runtime()
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     return runtime
 
 
+def pinned(values):
+    """With the CPU in the device's place, so that the values can be read here."""
+    on_host = _pinned._pin_pages("weights_uvm", values, CUDA)
+    return _pinned._device_view(on_host, torch.device("cpu")).copy_(values)
+
+
 def test_pages_stay_pinned_for_as_long_as_any_view_lives(runtime):
-    buffer = _managed.as_pinned("weights_uvm", torch.arange(5000.0), CUDA)
+    buffer = pinned(torch.arange(5000.0))
     assert runtime.registered == {buffer.data_ptr(): 20000}
     assert buffer.data_ptr() % mmap.PAGESIZE == 0
     view = buffer[4998:]
@@ -44,7 +53,27 @@ def test_pages_stay_pinned_for_as_long_as_any_view_lives(runtime):
     assert runtime.registered == {}
 
 
+def is_mapped(address):
+    ranges = (
+        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines()
+    )
+    return any(int(start, 16) <= address < int(end, 16) for start, end in ranges)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_no_copy_of_the_pages_and_leaves_their_address_alone(runtime):
+    buffer = pinned(torch.arange(5000.0))
+    address = buffer.data_ptr()
+    if (child := os.fork()) == 0:
+        has_copy = is_mapped(address)
+        del buffer
+        os._exit(1 if has_copy else 2 if _pinned._kept_in_child[0].closed else 0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+    assert is_mapped(address)
+    assert buffer[-1] == 4999
+
+
 def test_a_refusal_gives_the_size(runtime):
     runtime.status = 2
     with pytest.raises(torch.OutOfMemoryError, match=r"weights_uvm needs 4\.0 KiB of pinned"):
-        _managed.allocate_pinned("weights_uvm", 1024, torch.float32, CUDA)
+        _pinned.allocate("weights_uvm", 1024, torch.float32, CUDA)

@@ -15,7 +15,9 @@ from .registers import LANES, WORD, Registers, Values, following, in_all_lanes, 
 Handler = Callable[..., None]
 HANDLERS: dict[str, Handler] = {}
 
-_COMPARISONS = {name: getattr(operator, name.lower()) for name in "LT LE GT GE EQ NE".split()}
+_COMPARISONS = {
+    name: getattr(operator, name.lower()) for name in ("LT", "LE", "GT", "GE", "EQ", "NE")
+}
 _COMBINATIONS = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 _ACCESS_BYTES = {"U8": 1, "U16": 2, "64": 8, "128": 16}
 _U32, _U64 = np.uint32, np.uint64
