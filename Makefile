@@ -18,11 +18,13 @@ configure = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DPython_EXECU
 	-DTBE_EMULATOR=ON -DTBE_TESTS=ON -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache) $(2)
 PACKAGE := --target tbe_ops _native
 comma := ,
+# clang-tidy cannot parse this file without cuEmbed's headers, which are not part of the project.
+NEEDS_CUEMBED := ':!bench/cuembed.cu'
 
 .NOTPARALLEL:
 .PHONY: help configure build demo test test-large test-aarch64 sanitized-package sanitize fuzz \
-	thread-sanitize coverage planted-faults cuda-report gpu-check bench bench-scaling bench-ssd \
-	bench-sharded bench-torchrec dist check-dist lint format clean
+	thread-sanitize coverage planted-faults cuda-report gpu-check bench bench-gpu bench-scaling \
+	bench-ssd bench-sharded bench-torchrec dist check-dist lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
@@ -94,9 +96,10 @@ planted-faults: $(READY) ## Plant faults in a copy of cuda/, one at a time; the 
 	$(call configure,planted,-DTBE_CUDA=OFF -DTBE_CUDA_DIR=$(CURDIR)/build/planted/cuda)
 	$(PYTHON) tools/planted_faults.py build/planted
 
-cuda-report: configure ## Print and check the registers, spills and occupancy of the CUDA kernels
-	cmake --build build/dev --target tbe_kernels
+cuda-report: configure ## Check the CUDA kernels' registers and instructions; CUEMBED=<a checkout> adds it
+	cmake --build build/dev $(PACKAGE) tbe_emulated
 	$(PYTHON) tools/cuda_report.py --check build/dev/package/torch_tbe/lib/libtbe_kernels.so
+	$(PYTHON) tools/cuda_counts.py --check $(if $(CUEMBED),--cuembed $(CUEMBED))
 
 gpu-check: ## On a machine with a GPU: build, test and benchmark offline, with its own python3
 	python3 tools/gpu_check.py $(ARGS)
@@ -104,6 +107,10 @@ gpu-check: ## On a machine with a GPU: build, test and benchmark offline, with i
 bench: configure ## Time ours against FBGEMM and nn.EmbeddingBag; ARGS=--help lists the flags
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
 	$(PYTHON) bench/compare.py $(ARGS)
+
+bench-gpu: configure ## Time ours on a GPU, by events and under a graph; ARGS=--help lists the flags
+	cmake --build build/dev $(PACKAGE)
+	$(PYTHON) bench/gpu.py $(ARGS)
 
 bench-scaling: configure ## What features cost, and how a step scales; and the example's loop
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
@@ -135,7 +142,7 @@ lint: $(READY) ## Run ruff, mypy, clang-format and clang-tidy
 	.venv/bin/mypy
 	.venv/bin/clang-format --dry-run --Werror $(SOURCES)
 	$(call configure,lint,-DTBE_CUDA=OFF -DTBE_BENCHMARKS=ON)
-	git ls-files '*.cpp' '*.cu' | xargs -P "$$(nproc)" -n 1 $(PYTHON) tools/tidy.py build/lint
+	git ls-files '*.cpp' '*.cu' $(NEEDS_CUEMBED) | xargs -P "$$(nproc)" -n 1 $(PYTHON) tools/tidy.py build/lint
 
 format: $(READY) ## Format all code
 	.venv/bin/ruff format

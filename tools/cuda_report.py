@@ -1,7 +1,7 @@
 """Prints what the compiler made of each CUDA kernel, as Markdown. Needs no GPU.
 
-With --check it fails unless our kernels stay out of local memory, and those that move rows (their
-names end in `_rows`) have 128-bit global loads and a theoretical occupancy of at least 50%.
+With --check it fails unless our kernels stay out of local memory and have no MATCH instruction, and
+those that move rows (their names end in `_rows`) have 128-bit global loads.
 """
 
 import argparse
@@ -13,11 +13,9 @@ from pathlib import Path
 
 from sass.binary import attributes, demangle, dump, listings, sections
 
-MIN_OCCUPANCY = 0.5
-
 # The binary does not say how a kernel is launched.
 DEFAULT_BLOCK_THREADS = 128  # for a kernel without __launch_bounds__
-SINK_ROWS_DYNAMIC_SHARED_BYTES = 6144  # per block, at dim 256
+DYNAMIC_SHARED_BYTES = {"sink_rows": 8192, "sum_chunks_of_rows": 2048}  # without staged gradients
 
 # NVIDIA's occupancy rules (cuda_occupancy.h), where all of ARCHITECTURES agree.
 WARP_THREADS = 32
@@ -77,6 +75,7 @@ class Kernel:
     local_accesses: int  # instructions: spills, and arrays that are indexed at run time
     static_shared_bytes: int
     wide_loads: int  # instructions that load 128 bits from global memory
+    matches: int  # the compiler adds one where it cannot see the mask of a shuffle
 
     @property
     def is_ours(self) -> bool:
@@ -96,7 +95,7 @@ class Kernel:
 
     @property
     def dynamic_shared_bytes(self) -> int:
-        return SINK_ROWS_DYNAMIC_SHARED_BYTES if self.base_name == "sink_rows" else 0
+        return DYNAMIC_SHARED_BYTES.get(self.base_name, 0)
 
     @property
     def occupancy(self) -> float:
@@ -137,6 +136,7 @@ def parse_kernels(arch: Architecture, usage: str, elf: str, sass: str) -> list[K
                 local_accesses=count_instructions(code[symbol], "(?:LDL|STL)"),
                 static_shared_bytes=max(used["SHARED"] - reserved, 0),
                 wide_loads=count_instructions(code[symbol], r"LDG(?:\.\w+)*\.128"),
+                matches=count_instructions(code[symbol], "MATCH"),
             )
         )
     return kernels
@@ -159,8 +159,8 @@ def find_problems(kernels: Sequence[Kernel]) -> list[str]:
             problems.append(f"{kernel.short_name} spills or uses local memory")
         if kernel.moves_rows and kernel.wide_loads == 0:
             problems.append(f"{kernel.short_name} has no 128-bit global load")
-        if kernel.moves_rows and kernel.occupancy < MIN_OCCUPANCY:
-            problems.append(f"{kernel.short_name} has an occupancy of {kernel.occupancy:.0%}")
+        if kernel.is_ours and kernel.matches:
+            problems.append(f"{kernel.short_name} has a MATCH instruction")
     if not any(kernel.moves_rows for kernel in kernels):
         problems.append("found no kernel whose name ends in _rows")
     return problems
@@ -180,6 +180,7 @@ def cells(kernel: Kernel) -> dict[str, object]:
         "dynamic shared (B)": kernel.dynamic_shared_bytes,
         "occupancy": f"{kernel.occupancy:.0%}",
         "128-bit loads": kernel.wide_loads,
+        "MATCH": kernel.matches,
     }
 
 

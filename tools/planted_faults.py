@@ -20,64 +20,82 @@ class Fault(NamedTuple):
 
 FAULTS = [
     Fault(
+        "backward does not wait for the sort",
+        "side_work.cu",
+        'check(cudaStreamWaitEvent(caller_, event_, 0), "order two streams");',
+        "",
+    ),
+    Fault(
+        "the sort does not wait for its entries",
+        "side_work.cu",
+        'check(cudaStreamWaitEvent(side_, event_, 0), "order two streams");',
+        "",
+    ),
+    Fault(
+        "the scratch of a dropped output is released while its sort may still run",
+        "side_work.cu",
+        "      cudaStreamWaitEvent(caller_, event_, 0);",
+        "",
+    ),
+    Fault(
         "no barrier between listing a window's runs and reading them",
         "sink.cuh",
-        "__syncwarp(kFullWarp);\n      sink_runs(",
-        "sink_runs(",
+        "__syncwarp();\n    sink_runs<",
+        "sink_runs<",
     ),
     Fault(
         "a row's state is stored before all lanes have read it",
         "lanes.cuh",
-        "__syncwarp(group.mask());",
+        "__syncwarp();",
         "",
     ),
     Fault(
-        "a group shuffles with the whole warp's mask",
-        "lanes.cuh",
-        "return __shfl_sync(mask(), value, first_lane());",
-        "return __shfl_sync(kFullWarp, value, first_lane());",
+        "a group's sum reaches into the next group",
+        "warp.cuh",
+        "if (distance >= size) break;",
+        "if (distance > size) break;",
     ),
     Fault(
         "16-byte loads from a table that is not aligned",
         "vector.cuh",
-        "table.weights.aligned_to(16) && ",
+        "array.aligned_to(lesser(width, kWidthOf<T>) * sizeof(T)) && ",
         "",
     ),
     Fault(
-        "empty bags at the end of a thread's share are not written",
-        "lookup.cu",
-        "for (; bag < end_bag; ++bag) finish_bag();",
-        "if (bag < end_bag) finish_bag();",
+        "a row's sum depends on the width of the lanes' vectors",
+        "vector.cuh",
+        "sum<kFirst, kCount / 2>() + sum<kFirst + kCount / 2, kCount / 2>()",
+        "sum<kFirst, kCount - 1>() + values[kFirst + kCount - 1]",
+    ),
+    Fault(
+        "the gradient is read as if it had the output's stride",
+        "output_rows.cuh",
+        "gap == 0 ?",
+        "true ?",
     ),
     Fault(
         "the sort leaves out the highest bit",
         "group.cu",
-        "bit_width(groups.no_row)",
-        "bit_width(groups.no_row) - 1",
+        "bit_width(groups_.no_row)",
+        "bit_width(groups_.no_row) - 1",
     ),
     Fault(
         "a run of one more than a chunk gets no partial sums",
-        "sum_gradients.cu",
+        "long_runs.cuh",
         "run_end - run_begin <= kRunChunk",
         "run_end - run_begin <= kRunChunk + 1",
     ),
     Fault(
-        "offsets are clamped but may decrease",
+        "a tile of offsets forgets the maximum of those before it",
         "device_batch.cu",
-        "return greater(a, b);",
-        "return b + 0 * a;",
+        "before < tile;",
+        "before < 0;",
     ),
     Fault(
         "a lane leaves before its group's shuffle",
         "sample_weights.cu",
-        "const float product = group.sum(",
-        "if (position >= ids && group.rank > 0) return;\nconst float product = group.sum(",
-    ),
-    Fault(
-        "a grid-stride loop does not wrap",
-        "bounds.cu",
-        "Fault fault = {};",
-        "if (number >= thread_count()) return;\nFault fault = {};",
+        "const float product =",
+        "if (position >= ids && group.rank > 0) return;\nconst float product =",
     ),
 ]
 
@@ -86,13 +104,9 @@ def first_failing_test(build: Path) -> str | None:
     targets = ["tbe_ops", "_native", "tbe_emulated"]
     command = ["cmake", "--build", str(build), "--target", *targets]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    environment = {
-        "PYTHONPATH": str(build / "package"),
-        "TBE_BACKEND": "cuda-emulated",
-        "TBE_EMULATOR_MAX_GRID": "1",
-    }
+    environment = {"PYTHONPATH": str(build / "package"), "TBE_BACKEND": "cuda-emulated"}
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "-m", "kernels", "--tb=no"],
+        [sys.executable, "-m", "pytest", "-qx", "-m", "kernels or emulator", "--tb=no"],
         env=os.environ | environment,
         capture_output=True,
         text=True,

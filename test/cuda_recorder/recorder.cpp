@@ -65,8 +65,8 @@ void __cudaRegisterFatBinaryEnd(void**) {}
 void __cudaUnregisterFatBinary(void**) {}
 void __cudaRegisterVar(void**, char*, char*, const char*, int, size_t, int, int) {}
 
-void __cudaRegisterFunction(void**, const char* kernel, char*, const char* name, int, uint3*, uint3*,
-                            dim3*, dim3*, int*) {
+void __cudaRegisterFunction(void**, const char* kernel, char*, const char* name, int, uint3*,
+                            uint3*, dim3*, dim3*, int*) {
   state().kernel_names[kernel] = name;
 }
 
@@ -83,7 +83,9 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared,
   return give(stream, state().pushed.stream);
 }
 
-cudaError_t __cudaGetKernel(const void** handle, const void* kernel) { return give(handle, kernel); }
+cudaError_t __cudaGetKernel(const void** handle, const void* kernel) {
+  return give(handle, kernel);
+}
 
 cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t,
                                cudaStream_t stream) {

@@ -99,8 +99,6 @@ def snapshot(module):
 
 
 def copy_to_cpu(tensor):
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()  # the GPU may still be writing a table in host memory
     return tensor.detach().to("cpu", copy=True)
 
 

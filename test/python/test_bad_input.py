@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from batches import Batch, batch_of, uniform
+from batches import Batch, batch_of, small_integers, uniform
 from harness import (
     DEVICE,
     OP_ERRORS,
@@ -219,3 +219,13 @@ def test_the_callers_tensors_are_never_repaired_in_place(mode):
     arguments = batch.arguments(DEVICE)
     make_module(TABLES, bounds_check_mode=mode)(**arguments).sum().backward()
     assert_same_bits([arguments["indices"], arguments["offsets"]], [batch.indices, batch.offsets])
+
+
+@pytest.mark.filterwarnings("ignore:.*outside the valid range")
+def test_a_bad_offset_is_repaired_across_a_long_batch():
+    """Offset 10 is too great, so the 1,489 after it are too small."""
+    checked = CheckedModule([(9, 4)], small_integers, learning_rate=1.0)
+    offsets = torch.arange(2001)
+    offsets[10] = 1500
+    checked.step(Batch(torch.randint(9, [2000]), offsets), small_integers)
+    assert checked.module.bounds_check_warning.item() == 1489

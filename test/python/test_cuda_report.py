@@ -1,15 +1,10 @@
 """The report on compiled kernels: its reading of cuobjdump, its arithmetic and its verdicts."""
 
-import importlib.util
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[2] / "tools" / "cuda_report.py"
-spec = importlib.util.spec_from_file_location("cuda_report", SCRIPT)
-report = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(report)
+import cuda_report as report
 
 SINK = "_ZN3tbe4cuda9sink_rowsINS_3SgdEfEEvPK5uint4PS3_"
 FILL = "_ZN3tbe4cuda36_GLOBAL__N__d6d9e8e8_4_s_cu_793316d14fillEPi"
@@ -52,6 +47,7 @@ SASS = f"""
         /*01d0*/               @P1 LDL R3, [R24] ;
 \t\tFunction : {SCAN}
         /*0ca0*/                   STL [R1], R32 ;
+        /*0cb0*/                   MATCH.ANY R3, R2 ;
 """
 
 
@@ -109,7 +105,7 @@ def test_occupancy(arch, threads, registers, shared_bytes, warps, max_warps):
     assert found == warps / max_warps
 
 
-def test_only_sink_rows_is_charged_for_dynamic_shared_memory():
+def test_only_kernels_that_have_dynamic_shared_memory_are_charged_for_it():
     sink = replace(parse()[0], threads=128, static_shared_bytes=13568)
     assert replace(sink, name="tbe::cuda::pool_rows<float>").occupancy == 1
     assert sink.occupancy < 1
@@ -122,7 +118,7 @@ def test_only_sink_rows_is_charged_for_dynamic_shared_memory():
         ({"local_bytes": 8}, "spills or uses local memory"),
         ({"local_accesses": 1}, "spills or uses local memory"),
         ({"wide_loads": 0}, "has no 128-bit global load"),
-        ({"registers": 65}, "has an occupancy of 38%"),
+        ({"matches": 1}, "has a MATCH instruction"),
     ],
 )
 def test_check_rejects_a_row_kernel(change, problem):
@@ -130,9 +126,10 @@ def test_check_rejects_a_row_kernel(change, problem):
     assert report.find_problems([sink]) == [f"sink_rows<Sgd, float> {problem}"]
 
 
-def test_check_accepts_half_occupancy_and_does_not_judge_cub():
+def test_check_judges_neither_occupancy_nor_cub():
     sink, _, scan = parse()
-    assert report.find_problems([replace(sink, registers=64), scan]) == []
+    assert (sink.matches, scan.matches) == (0, 1)
+    assert report.find_problems([replace(sink, registers=128), scan]) == []
 
 
 def test_check_asks_of_other_kernels_only_that_they_avoid_local_memory():
@@ -147,6 +144,6 @@ def test_check_fails_without_a_row_kernel():
 
 def test_report_lists_cub_apart():
     ours, cub = report.format_report(parse(), "sm_90").split("## CUB")
-    assert "| `sink_rows<Sgd, float>` | 256 | 26 | 0 | 0 | 0 | 2048 | 6144 | 100% | 3 |" in ours
+    assert "| `sink_rows<Sgd, float>` | 256 | 26 | 0 | 0 | 0 | 2048 | 8192 | 100% | 3 | 0 |" in ours
     assert "DeviceScanKernel" not in ours
     assert "`DeviceScanKernel`" in cub

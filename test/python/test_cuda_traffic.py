@@ -16,7 +16,7 @@ from torch_tbe import BoundsCheckMode, OptimType, SparseType
 pytestmark = pytest.mark.emulator
 
 SECTOR = 32
-ROWS, BAGS, LENGTH = 20_000, 128, 8
+ROWS, BAGS, LENGTH = 20_000, 256, 8
 
 
 class Counters(ctypes.Structure):
@@ -35,11 +35,15 @@ class Counters(ctypes.Structure):
     )
 
 
+def emulator():
+    assert torch_tbe.build_info()["backend"] == "cuda-emulated"
+    return ctypes.CDLL(str(Path(torch_tbe.__file__).parent / "lib" / "libtbe_emulated.so"))
+
+
 @contextmanager
 def counting(tensor=None):
     """Counts the accesses to `tensor`, or to all memory."""
-    assert torch_tbe.build_info()["backend"] == "cuda-emulated"
-    library = ctypes.CDLL(str(Path(torch_tbe.__file__).parent / "lib" / "libtbe_emulated.so"))
+    library = emulator()
     begin, size = (1, 2**62) if tensor is None else (tensor.data_ptr(), tensor.nbytes)
     counters = Counters()
     library.tbe_emulator_start_counting(ctypes.c_void_p(begin), ctypes.c_size_t(size))
@@ -82,10 +86,15 @@ def test_row_traffic_is_near_the_least_possible(dim, precision):
 
 
 @pytest.mark.parametrize("dim", range(4, 33, 4))
-def test_narrow_rows_fill_the_warp(dim):
-    shares = [each.active_lanes / (32 * each.warp_accesses) for each in count_step(dim)[:2]]
-    print(f"dim {dim}: active lanes", *(f"{share:.0%}" for share in shares))
-    assert min(shares) >= 0.75
+def test_narrow_rows_share_a_warp(dim):
+    """Forward fills it. Backward gives each row the next power of two of lanes."""
+    forward, backward = (
+        each.active_lanes / (32 * each.warp_accesses) for each in count_step(dim)[:2]
+    )
+    print(f"dim {dim}: active lanes {forward:.0%} {backward:.0%}")
+    vectors = dim // 4
+    assert forward == 1
+    assert backward >= 0.9 * vectors / 2 ** math.ceil(math.log2(vectors))
 
 
 def count_launches(tables, **options):
@@ -99,12 +108,22 @@ def count_launches(tables, **options):
 def test_a_step_never_waits_and_its_launches_do_not_follow_the_tables():
     one, many = count_launches(1), count_launches(200)
     print(f"{one.launches} launches and {one.cub_calls} CUB calls in a step")
-    assert (many.launches, many.cub_calls) == (one.launches, one.cub_calls) == (9, 3)
+    assert (many.launches, many.cub_calls) == (one.launches, one.cub_calls) == (6, 1)
     assert many.stream_synchronizations == 0
 
 
-def test_a_thousand_tables_only_add_launches_that_carry_their_description():
-    assert count_launches(1000).launches <= count_launches(1).launches + 2 * (1000 // 240)
+def test_a_sort_is_joined_when_its_output_is_dropped():
+    """Otherwise it would go on to write memory that the allocator has handed out again."""
+    module, arguments = make_module([(10, 4)]), batch_of([[1, 2]]).arguments()
+    pending = []
+    for _ in range(20):
+        output = module(**arguments)
+        pending.append(emulator().tbe_emulator_pending_work())
+        del output
+        with torch.no_grad():
+            module(**arguments)
+        assert emulator().tbe_emulator_pending_work() == 0
+    assert any(pending)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,17 @@
 import pytest
 import torch
 
-from batches import random_batch, uniform
-from harness import DEVICE, FUSED_OPTIMIZERS, CheckedModule, assert_same_bits, make_module, snapshot
+from batches import Batch, random_batch, uniform
+from harness import (
+    DEVICE,
+    FUSED_OPTIMIZERS,
+    CheckedModule,
+    assert_same_bits,
+    copy_to_cpu,
+    make_module,
+    run_step,
+    snapshot,
+)
 from torch_tbe import (
     ComputeDevice,
     EmbeddingLocation,
@@ -175,3 +184,29 @@ def test_a_table_that_is_not_looked_up_does_not_change_the_bits_of_another():
         return module.split_optimizer_states()[0]
 
     assert_same_bits(trained(16), trained(17))
+
+
+@pytest.mark.parametrize("precision", [SparseType.FP32, SparseType.FP16])
+@pytest.mark.parametrize("dim", [8, 24, 128, 136, 256])
+@pytest.mark.parametrize("optimizer", [OptimType.EXACT_ROWWISE_ADAGRAD, OptimType.LAMB])
+def test_a_table_has_the_same_bits_whatever_lies_beside_it(optimizer, dim, precision):
+    """An odd neighbour shifts its rows and its gradient off alignment, so other kernels run."""
+    weights, gradient = uniform(40, dim), uniform(60, dim)
+    ids = torch.cat([torch.randint(40, [110]), torch.full([70], 7)])[torch.randperm(180)]
+
+    def trained(neighbour, neighbour_bag):
+        options = {"optimizer": optimizer, "weights_precision": precision, "max_norm": 0.9}
+        module = make_module([neighbour, (40, dim)], **options)
+        module.seed.fill_(1)
+        module.split_embedding_weights()[1].copy_(weights)
+        others = torch.randint(neighbour[0], [60 * neighbour_bag])
+        lengths = torch.tensor([0] + 60 * [neighbour_bag] + 60 * [3])
+        batch = Batch(torch.cat([others, ids]), lengths.cumsum(0))
+        joined = torch.cat([uniform(60, neighbour[1]), gradient], 1)
+        output = run_step(module, batch, lambda *_: joined)
+        tensors = [module.split_embedding_weights()[1], *module.split_optimizer_states()[1]]
+        return [output[:, neighbour[1] :], *map(copy_to_cpu, tensors)]
+
+    expected = trained((16, 8), 1)
+    for neighbour, bag in [((3, 3), 1), ((1, 4), 5), ((5, 300), 0)]:
+        assert_same_bits(trained(neighbour, bag), expected)

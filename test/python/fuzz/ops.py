@@ -118,6 +118,7 @@ def _valid_arguments(op):
         "lower_bound": random.choice([0.0, 0.9]) if decays_globally else 0.0,
         "width": width,
         "row_ids": row_ids,
+        "grouping": None,
     }
 
 

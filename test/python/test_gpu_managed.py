@@ -1,0 +1,68 @@
+"""MANAGED tables on a GPU: CUDA tensors whose memory is the host's."""
+
+import copy
+import io
+
+import pytest
+import torch
+
+from harness import assert_same_bits, snapshot
+from lockstep import ADAM_WITH_DECAY, ROWS, TABLES, train
+from stored import make_twin
+from torch_tbe import ComputeDevice, EmbeddingLocation, TableBatchedEmbeddingBags, pack_bags
+
+pytestmark = pytest.mark.gpu
+
+LOCATIONS = ["MANAGED", "MANAGED_CACHING"]
+
+
+def large_module():
+    """256 MiB of weights."""
+    spec = (1 << 20, 64, EmbeddingLocation.MANAGED, ComputeDevice.CUDA)
+    return TableBatchedEmbeddingBags([spec], learning_rate=1.0)
+
+
+def test_a_read_through_a_kept_view_waits_for_the_update():
+    module = large_module()
+    (weights,) = module.split_embedding_weights()
+    output = module(*pack_bags([[3]], "cuda"))
+    torch.cuda._sleep(10**9)
+    output.backward(torch.ones_like(output))
+    assert weights[3].tolist() == 64 * [-1]
+
+
+def saved_and_loaded(value):
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.deepcopy, saved_and_loaded, lambda module: saved_and_loaded(module.state_dict())],
+    ids=["deepcopy", "pickle", "state dict"],
+)
+def test_neither_the_tables_nor_their_copies_take_memory_of_the_gpu(duplicate):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    duplicate(large_module())
+    assert torch.cuda.max_memory_allocated() - before < 1 << 20
+
+
+MOVES = {
+    "deepcopy": copy.deepcopy,
+    "copy": copy.copy,
+    "pickle": saved_and_loaded,
+    "to the same device": lambda module: module.cuda(),
+    "to the host and back": lambda module: module.cpu().cuda(),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("location", LOCATIONS)
+def test_training_goes_on_as_in_device_memory_after(location, move):
+    expected = train(make_twin(TABLES, **ADAM_WITH_DECAY), range(4), ROWS)
+    module = train(make_twin(TABLES, [location, "DEVICE"], **ADAM_WITH_DECAY), range(2), ROWS)
+    module = train(MOVES[move](module), range(2, 4), ROWS)
+    assert module.weights_uvm.is_cuda
+    assert_same_bits(snapshot(module), snapshot(expected))
