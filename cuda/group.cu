@@ -34,7 +34,7 @@ struct BagRange {
 };
 
 template <class Key>
-__global__ void __launch_bounds__(kBlockThreads, 8)
+__global__ void __launch_bounds__(kBlockThreads, blocks_with_registers(64))
     make_entries(const BatchView batch, const Groups groups, FaultTally* tally, Key* keys,
                  uint32_t* values, Source* sources) {
   const auto no_row = static_cast<Key>(groups.no_row);

@@ -28,11 +28,6 @@ struct SliceBase {
     if (columns.count > 0) store_vector<kIsWhole>(row + columns.first, value, columns.count);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Vector<kWidth> mask(const Vector<kWidth>& value) const {
-    return Vector<kWidth>::of(
-        [&](int i) { return (kIsWhole ? 0 : i) < columns.count ? value[i] : 0.0F; });
-  }
-
   template <class T>
   [[nodiscard]] __device__ __forceinline__ Vector<kWidth> round_at_random(
       const Vector<kWidth>& value, const Noise& noise, T type) const {
@@ -57,7 +52,7 @@ struct LanesBase {
   }
 
   [[nodiscard]] __device__ __forceinline__ float total(const Vector& value) const {
-    return group.sum(value.sum());
+    return group.sum(columns(0).count > 0 ? value.sum() : 0.0F);
   }
 
   template <class Body>
@@ -89,6 +84,12 @@ struct RegisterLanes : LanesBase<kWidth> {
       Packed<T, kWidth> packed;
       memcpy(&packed, &registers.quantities[quantity], sizeof(packed));
       return packed.unpack();
+    }
+
+    // With one round, total() drops a lane without columns, which is cheaper.
+    [[nodiscard]] __device__ __forceinline__ Vector<kWidth> mask(
+        const Vector<kWidth>& value) const {
+      return kRounds == 1 || this->columns.count > 0 ? value : 0.0F;
     }
 
     [[nodiscard]] __device__ __forceinline__ Vector<kWidth> gradient() const {
@@ -143,6 +144,10 @@ struct StagedLanes : LanesBase<kNarrowWidth> {
     template <class T>
     [[nodiscard]] __device__ __forceinline__ Vector read(int /*quantity*/, const T* row) const {
       return load(row).unpack();
+    }
+
+    [[nodiscard]] __device__ __forceinline__ Vector mask(const Vector& value) const {
+      return Vector::of([&](int i) { return i < columns.count ? value[i] : 0.0F; });
     }
 
     [[nodiscard]] __device__ __forceinline__ Vector gradient() const { return *staged; }

@@ -59,7 +59,7 @@ class Stream {
   // How many of `items` each warp should take: `most`, or fewer if the device would not be full.
   // It is a power of two from `least` to `most`.
   [[nodiscard]] int items_per_warp(int64_t items, int least, int most) const {
-    const int64_t warps = int64_t{processors_} * knob("X_FILL", kWarpsToFillProcessor);
+    const int64_t warps = int64_t{processors_} * kWarpsToFillProcessor;
     while (most > least && items < most * warps) most /= 2;
     return most;
   }

@@ -7,6 +7,13 @@
 
 namespace tbe::cuda {
 
+// Like Groups::table_of, for a key that all lanes of the warp look up together.
+__device__ __forceinline__ int32_t table_of(const Groups& groups, int64_t key) {
+  return static_cast<int32_t>(last_that_holds(0, groups.table_count - 1, [&](unsigned table) {
+    return __ldg(groups.first_keys + table) <= key;
+  }));
+}
+
 // Chunks are counted from the start of their run, and the last takes the remainder too.
 struct Chunks {
   unsigned length = kRunChunk;
@@ -104,7 +111,7 @@ __device__ __forceinline__ void sum_chunk_of_cell(const Groups& groups,
   if (begin < first || chunk == chunks.count) return;
   const unsigned slot = run_begin / kRunChunk + chunk;
   if (chunk == 0 && lane_index() == 0) sums.counts[slot] = static_cast<int>(chunks.count);
-  sum_chunk(groups, gradient, groups.tables[groups.table_of(key)].dim, begin,
+  sum_chunk(groups, gradient, groups.tables[table_of(groups, key)].dim, begin,
             chunk == chunks.count - 1 ? run_end : begin + chunks.length, sums.slot(slot));
 }
 
@@ -121,7 +128,7 @@ __device__ __forceinline__ bool may_end_in_a_long_run(const Groups& groups, int6
 // Each warp takes up to 32 cells that lie far apart, so that all get a share of a hot row. A lane
 // tests each cell, and then the warp sums the chunks. The first thread also runs `prologue`.
 template <class Prologue>
-__global__ void __launch_bounds__(kBlockThreads, X_CHUNK_BLOCKS)
+__global__ void __launch_bounds__(kBlockThreads, blocks_with_registers(80))
     sum_chunks_of_rows(const Groups groups, const OutputGradient gradient, const ChunkSums sums,
                        int64_t warps, const __grid_constant__ Prologue prologue) {
   if (thread_index() == 0) prologue();
@@ -139,8 +146,8 @@ template <class Prologue>
 void sum_long_runs(const Stream& stream, const Groups& groups, const OutputGradient& gradient,
                    const ChunkSums& sums, const Prologue& prologue) {
   const int64_t cells = groups.size / kRunChunk;
-  const int64_t warps = greater<int64_t>(
-      divide_up(cells, stream.items_per_warp(cells / knob("X_CELLS", 2), 1, kWarpSize)), 1);
+  const int cells_per_warp = stream.items_per_warp(cells / kWavesOfChunks, 1, kWarpSize);
+  const int64_t warps = greater<int64_t>(divide_up(cells, cells_per_warp), 1);
   stream.launch(sum_chunks_of_rows<Prologue>, warps * kWarpSize,
                 {kBlockThreads, kBlockThreads * static_cast<int>(sizeof(Term))}, groups, gradient,
                 sums, warps, prologue);

@@ -37,9 +37,8 @@ std::unique_ptr<Grouping> lookup_and_group(const Stream& stream, const Batch& ba
   } else {
     // The side stream touches only the scratch, so the caller may reuse its ids at once.
     grouper.make_entries(stream, checker.tally());
-    if (knob("X_AFTER", 0)) pooler.launch(stream, view, read, checker.report());
     cudaStream_t side = early->sorting.fork();
-    if (!knob("X_AFTER", 0)) pooler.launch(stream, view, read, checker.report());
+    pooler.launch(stream, view, read, checker.report());
     grouper.sort(side);
     early->sorting.end();
   }

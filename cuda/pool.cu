@@ -141,9 +141,9 @@ __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment&
   for (int bag = 0; bag <= kBags; ++bag) {
     begins[bag] = __ldg(offsets + (bag <= 1 ? bag : lesser(bag, bags)));
   }
-  const auto length = [&](int bag) { return static_cast<int>(begins[bag + 1] - begins[bag]); };
-  int shortest = INT32_MAX;
-  int longest = 0;
+  const auto length = [&](int bag) { return begins[bag + 1] - begins[bag]; };
+  unsigned shortest = UINT32_MAX;
+  unsigned longest = 0;
   Vector<Reader::kWidth> sums[kBags];
   TBE_UNROLL
   for (int bag = 0; bag < kBags; ++bag) {
@@ -153,11 +153,11 @@ __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment&
   }
 
   typename Reader::Part parts[kBags][kDepth];
-  const auto add_round = [&](int done, bool is_full) {
+  const auto add_round = [&](unsigned done, bool is_full) {
     TBE_UNROLL
     for (int bag = 0; bag < kBags; ++bag) {
-      reader.template fetch<kDepth>(begins[bag] + done, is_full ? kDepth : length(bag) - done,
-                                    parts[bag]);
+      reader.template fetch<kDepth>(
+          begins[bag] + done, is_full ? kDepth : static_cast<int>(length(bag) - done), parts[bag]);
     }
     TBE_UNROLL
     for (int bag = 0; bag < kBags; ++bag) {
@@ -168,11 +168,11 @@ __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment&
     }
   };
   // The rounds in which every bag has all its ids need no test for the bags' ends.
-  unsigned done = 0;
+  const unsigned full = shortest - shortest % kDepth;
   TBE_NO_UNROLL
-  for (; done + kDepth <= static_cast<unsigned>(shortest); done += kDepth) add_round(done, true);
+  for (unsigned done = 0; done != full; done += kDepth) add_round(done, true);
   TBE_NO_UNROLL
-  for (; done < static_cast<unsigned>(longest); done += kDepth) add_round(done, false);
+  for (unsigned done = full; done < longest; done += kDepth) add_round(done, false);
 
   if (forward.batch.ids.pooling == Pooling::kMean) {
     TBE_UNROLL
@@ -183,7 +183,7 @@ __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment&
 
 // A thread pools one vector of kBags consecutive bags.
 template <class Reader, int kBags>
-__global__ void __launch_bounds__(kBlockThreads, kBags == 1 ? X_POOL_BLOCKS : 4)
+__global__ void __launch_bounds__(kBlockThreads, blocks_with_registers(kBags == 1 ? 64 : 128))
     pool_rows(const Forward forward, const Pooler::Shares shares) {
   const BatchView& batch = forward.batch;
   forward.report.send(batch);
@@ -249,7 +249,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 Pooler::Pooler(const Batch& batch, Scratch& scratch)
     : batch_(batch),
       is_usual_(is_usual(batch)),
-      has_short_bags_(batch.ids.indices.size < knob("X_SHORT", kShortBag) * batch.ids.bags()) {
+      has_short_bags_(batch.ids.indices.size < kShortBag * batch.ids.bags()) {
   if (batch.ids.pooling == Pooling::kSequence) return;
   const int width = is_usual_ ? 16 / size_of(batch.tables[0].weights.dtype) : kNarrowWidth;
   std::vector<uint32_t> first_warps;
@@ -277,7 +277,7 @@ void Pooler::launch_with(const Stream& stream, const BatchView& view, const Read
   const int vectors = divide_up(dim, Reader::kWidth);
   const int64_t ids = batch_.ids.indices.size;
   const int ids_per_thread = stream.items_per_warp(ids * vectors / kWarpSize, kRowsInFlightForward,
-                                                   knob("X_COPY", kMostIdsPerCopyingThread));
+                                                   kMostIdsPerCopyingThread);
   stream.launch(copy_rows<Reader>, greater<int64_t>(divide_up(ids, ids_per_thread) * vectors, 1),
                 {}, forward, dim, ids_per_thread);
 }
@@ -289,10 +289,6 @@ void Pooler::launch(const Stream& stream, const BatchView& view, const ReadOptio
     batch_.ids.indices.visit([&](const auto* indices) {
       using Weight = decltype(weight);
       using Index = std::decay_t<decltype(*indices)>;
-#ifdef X_FEW
-      if constexpr (!std::is_same_v<Weight, BFloat16> && sizeof(Index) == 8)
-        launch_with<ColumnReader<Weight, Index, false, true>>(stream, view, read, report);
-#else
       if (!is_usual_) {
         launch_with<ColumnReader<Weight, Index, true, false>>(stream, view, read, report);
       } else if (is_scaled) {
@@ -300,7 +296,6 @@ void Pooler::launch(const Stream& stream, const BatchView& view, const ReadOptio
       } else {
         launch_with<ColumnReader<Weight, Index, false, true>>(stream, view, read, report);
       }
-#endif
     });
   });
 }

@@ -42,7 +42,7 @@ constexpr int kProductsPerWarp = kWarpSize / kLanesPerProduct;
 
 // A group of kLanesPerProduct lanes per id.
 template <class Weight>
-__global__ void __launch_bounds__(kBlockThreads, 8)
+__global__ void __launch_bounds__(kBlockThreads, blocks_with_registers(64))
     multiply_rows(const BatchView batch, const ReadOptions read, const OutputGradient gradient,
                   const bool* wanted, float* products) {
   const GlobalDecay decay(read.global_decay, read.clock);

@@ -19,9 +19,7 @@ cudaStream_t side_stream_of(const Stream& stream) {
     int greatest = 0;
     check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "read the streams' priorities");
     // With the usual priority, its blocks would wait until those of a large kernel had all started.
-    check(cudaStreamCreateWithPriority(&side, cudaStreamNonBlocking,
-                                       knob("X_PRIORITY", 1) ? greatest : least),
-          "create a stream");
+    check(cudaStreamCreateWithPriority(&side, cudaStreamNonBlocking, greatest), "create a stream");
   }
   return side;
 }

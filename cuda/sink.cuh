@@ -1,6 +1,7 @@
 // SINK: the kernel that hands each distinct row's summed gradient to a sink. A Sink has:
 //
 //   kWidestVector                 the most elements that a lane should move at once
+//   kRegisters                    what a thread needs for a row of one round
 //   fits_registers(table, width)  whether RegisterLanes of that width can serve the table
 //   for_table(table, index)       an object for the rows of that table, with
 //     expect(row)                   this lane's run will come up
@@ -47,19 +48,6 @@ __device__ __forceinline__ void sink_runs(const Reduction& reduction, const Tabl
     const auto row = static_cast<RowNumber>(run.row);
     const Lanes lanes({group, run.terms == 0 ? 0 : dim}, &memory + 1);
     sink.fetch(row, lanes);
-#ifdef X_PREFETCH
-    if (run_count > X_PREFETCH * group.groups) {
-      const Run ahead = next[X_PREFETCH * group.groups];
-      if (ahead.terms != 0) {
-        sink.prefetch(static_cast<RowNumber>(ahead.row), lanes);
-        lanes.for_each_slice([&](const auto& slice) {
-          if (slice.columns.count > 0)
-            prefetch(ahead.first.values +
-                     slice.columns.first * size_of(reduction.gradient.values.dtype));
-        });
-      }
-    }
-#endif
     lanes.for_each_slice([&](const auto& slice) {
       if (slice.columns.count <= 0) return;
       slice.set_gradient(sum_run<Lanes::kWidth>(reduction, memory, run, slice.columns));
@@ -71,7 +59,8 @@ __device__ __forceinline__ void sink_runs(const Reduction& reduction, const Tabl
 // A warp per window. It works through its runs table by table, and leaves the tables that are held
 // in another way to that kernel. In its shared memory, staged gradients follow the WindowMemory.
 template <class Sink, Holding kHolding>
-__global__ void __launch_bounds__(kBlockThreads, kHolding == Holding::kOneRound ? X_BLOCKS : 4)
+__global__ void __launch_bounds__(
+    kBlockThreads, blocks_with_registers(kHolding == Holding::kOneRound ? Sink::kRegisters : 128))
     sink_rows(const Reduction reduction, const Sink sink, int shared_bytes_per_warp) {
   constexpr bool kInRegisters = kHolding != Holding::kStaged;
   const Groups& groups = reduction.groups;
@@ -79,19 +68,19 @@ __global__ void __launch_bounds__(kBlockThreads, kHolding == Holding::kOneRound 
                                                   warp_in_block() * shared_bytes_per_warp);
   const unsigned first = warp_index() * reduction.window;
   const Run own = read_window(reduction, first, memory);
-  const int32_t own_table = own.terms != 0 ? groups.table_of(own.row) : -1;
-  for (unsigned waiting = __ballot_sync(kFullWarp, own_table >= 0); waiting != 0;) {
-    const int32_t index = __shfl_sync(kFullWarp, own_table, lowest_bit(waiting));
-    const unsigned owners = __ballot_sync(kFullWarp, own_table == index);
-    waiting &= ~owners;
+  for (unsigned waiting = __ballot_sync(kFullWarp, own.terms != 0); waiting != 0;) {
+    const int32_t index = table_of(groups, __shfl_sync(kFullWarp, own.row, lowest_bit(waiting)));
+    const int64_t first_key = groups.first_keys[index];
     Table table = groups.tables[index];
+    const bool is_own = own.terms != 0 && table.contains(own.row - first_key);
+    const unsigned owners = __ballot_sync(kFullWarp, is_own);
+    waiting &= ~owners;
     if (holding_of(sink, table) != kHolding) continue;
     // They are FP32 already. Saying so lets the compiler drop the code for other types.
     for (RowArray& state : table.states) state.dtype = kInRegisters ? DType::kFloat32 : state.dtype;
 
     const auto rows = sink.for_table(table, index);
-    const int64_t first_key = groups.first_keys[index];
-    if (own_table == index) rows.expect(own.row - first_key);
+    if (is_own) rows.expect(own.row - first_key);
     list_runs(owners, own, first_key, memory);
     __syncwarp();
     sink_runs<LanesFor<Sink, kHolding>, std::conditional_t<kInRegisters, uint32_t, int64_t>>(
@@ -124,7 +113,7 @@ template <class Sink>
 void sink_groups(const Stream& stream, const Batch& batch, const Groups& groups,
                  const OutputGradient& gradient, const ChunkSums& sums, const Sink& sink) {
   const Reduction reduction = {groups, gradient, sums,
-                               stream.items_per_warp(groups.size, 2, knob("X_WINDOW", kWarpSize))};
+                               stream.items_per_warp(groups.size, 2, kWarpSize)};
   sink_tables<Holding::kOneRound>(stream, batch, reduction, sink);
   sink_tables<Holding::kTwoRounds>(stream, batch, reduction, sink);
   sink_tables<Holding::kStaged>(stream, batch, reduction, sink);

@@ -32,8 +32,6 @@ struct TableGradient {
 
   template <class Lanes>
   __device__ __forceinline__ void fetch(int64_t /*row*/, const Lanes& /*lanes*/) const {}
-  template <class Lanes>
-  __device__ __forceinline__ void prefetch(int64_t, const Lanes&) const {}  // XKNOB
 
   template <class Lanes>
   __device__ __forceinline__ void take(int64_t row, unsigned entry, const Lanes& lanes) const {
@@ -50,6 +48,7 @@ struct TableGradient {
 
 struct GradientSink {
   static constexpr int kWidestVector = kWidthOf<float>;
+  static constexpr int kRegisters = 72;
 
   const Placement* placements;
   int64_t* entry_ends;  // per sorted id

@@ -1,52 +1,32 @@
-// Constants that trade speed alone, except for kRunChunk. They were chosen on an H100.
+// Constants that trade speed alone, except for kRunChunk.
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>  // XKNOB
 
 namespace tbe::cuda {
 
-inline int knob(const char* name, int value) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : value;
-}  // XKNOB
-#ifndef X_FWD
-#define X_FWD 4
-#endif
-#ifndef X_BWD
-#define X_BWD 4
-#endif
-#ifndef X_CHUNK
-#define X_CHUNK 8
-#endif
-#ifndef X_BLOCKS
-#define X_BLOCKS 6
-#endif
-#ifndef X_CHUNK_BLOCKS
-#define X_CHUNK_BLOCKS 6
-#endif
-#ifndef X_POOL_BLOCKS
-#define X_POOL_BLOCKS 8
-#endif
-#ifndef X_THREADS
-#define X_THREADS 128
-#endif
-
 constexpr int kWarpSize = 32;
 constexpr unsigned kFullWarp = 0xffffffffU;
-constexpr int kBlockThreads = X_THREADS;
+constexpr int kBlockThreads = 128;
 constexpr int kBlockWarps = kBlockThreads / kWarpSize;
 
 // With fewer warps than this for each multiprocessor, a kernel cannot keep the memory busy.
 constexpr int kWarpsToFillProcessor = 32;
 
+// For __launch_bounds__: the blocks on a multiprocessor that leave each thread this many registers.
+// A kernel names the fewest with which it does not spill.
+constexpr int blocks_with_registers(int registers) { return 65536 / (registers * kBlockThreads); }
+
 // What a block may use without asking for more.
 constexpr int kSharedBytesPerBlock = 48 * 1024;
 
 // Loads that a thread starts before it uses the first. More cost registers, and so occupancy.
-constexpr int kRowsInFlightForward = X_FWD;
-constexpr int kRowsInFlightInRun = X_BWD;
-constexpr int kRowsInFlightInChunk = X_CHUNK;
+constexpr int kRowsInFlightForward = 4;
+constexpr int kRowsInFlightInRun = 4;
+constexpr int kRowsInFlightInChunk = 8;
+
+// Chunks differ in length, so their kernel has the warps to fill the device this many times.
+constexpr int kWavesOfChunks = 2;
 
 // With a lower mean length, a thread pools several bags at once to have that many rows in flight.
 constexpr int kShortBag = 3;

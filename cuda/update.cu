@@ -34,21 +34,6 @@ struct TableUpdate {
     });
   }
 
-#ifdef X_PREFETCH
-  template <class Lanes>
-  __device__ __forceinline__ void prefetch(int64_t row, const Lanes& lanes) const {
-    lanes.for_each_slice([&](const auto& slice) {
-      if (slice.columns.count <= 0) return;
-      cuda::prefetch(table.weights.row<Weight>(row) + slice.columns.first);
-      for_each_state<Rule>([&](auto index, auto per_element) {
-        const RowArray& state = table.states[index];
-        cuda::prefetch(state.row(row) +
-                       (per_element ? slice.columns.first * size_of(state.dtype) : 0));
-      });
-    });
-  }
-#endif
-
   template <class Lanes>
   __device__ __forceinline__ void take(int64_t row, unsigned /*entry*/, const Lanes& lanes) const {
     Row<Rule, Weight, Lanes> view(update.policy, table, table_index, row, lanes);
@@ -62,6 +47,8 @@ struct RuleSink {
   // A lane moves 16 bytes of the widest thing that a row has per element.
   static constexpr int kWidestVector =
       has_per_element_state<Rule>() ? kWidthOf<float> : kWidthOf<Weight>;
+
+  static constexpr int kRegisters = has_per_element_state<Rule>() ? 96 : 72;
 
   const Update<Rule>* update;
 
@@ -119,14 +106,9 @@ void update(const Stream& stream, const Batch& batch, float max_gradient,
   UpdateRules::visit(options.rule, [&](auto tag) {
     using Rule = typename decltype(tag)::Type;
     with_type(batch.tables[0].weights.dtype, [&](auto type) {
-#ifdef X_FEW
-      if constexpr (!std::is_same_v<decltype(type), BFloat16> &&
-                    (std::is_same_v<Rule, Sgd> || std::is_same_v<Rule, Adagrad<Per::kRow>> ||
-                     std::is_same_v<Rule, Adam<Per::kElement>>))
-#endif
-        sink_groups(stream, batch, grouper.groups(), gradient, sums,
-                    RuleSink<Rule, decltype(type)>{
-                        reinterpret_cast<const Update<Rule>*>(begin_step.update)});
+      sink_groups(
+          stream, batch, grouper.groups(), gradient, sums,
+          RuleSink<Rule, decltype(type)>{reinterpret_cast<const Update<Rule>*>(begin_step.update)});
     });
   });
 }

@@ -184,11 +184,7 @@ __device__ __forceinline__ void store_pieces(T* target, const Packed<T, kWidth>&
   memcpy(pieces, &packed, sizeof(packed));
   TBE_UNROLL
   for (int i = 0; i < kPieces; ++i) {
-#ifdef X_STCS
-    if (i * (kWidth / kPieces) < count) __stcs(reinterpret_cast<Piece*>(target) + i, pieces[i]);
-#else
     if (i * (kWidth / kPieces) < count) __stwb(reinterpret_cast<Piece*>(target) + i, pieces[i]);
-#endif
   }
 }
 

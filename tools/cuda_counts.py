@@ -47,14 +47,14 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("forward A, per id", "A", None, 1, 22),
-    Case("forward B, per id", "B", None, 1, 5.6),
-    Case("forward, one id per bag", "one-hot", None, 1, 85),
-    Case("forward C, per id", "C", None, 1, 35),
-    Case("backward A, per distinct row: SGD", "A", "EXACT_SGD", 1, 100),
-    Case("rowwise Adagrad", "A", "EXACT_ROWWISE_ADAGRAD", 1, 165),
-    Case("Adam", "A", "ADAM", 1, 220),
-    Case("backward B, rowwise Adagrad", "B", "EXACT_ROWWISE_ADAGRAD", 1, 60),
+    Case("forward A, per id", "A", None, 22.0, 22),
+    Case("forward B, per id", "B", None, 4.62, 5.6),
+    Case("forward, one id per bag", "one-hot", None, 58.2, 85),
+    Case("forward C, per id", "C", None, 32.1, 35),
+    Case("backward A, per distinct row: SGD", "A", "EXACT_SGD", 87.8, 100),
+    Case("rowwise Adagrad", "A", "EXACT_ROWWISE_ADAGRAD", 149, 165),
+    Case("Adam", "A", "ADAM", 203, 220),
+    Case("backward B, rowwise Adagrad", "B", "EXACT_ROWWISE_ADAGRAD", 62.0, 60),
 ]
 
 
