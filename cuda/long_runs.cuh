@@ -67,7 +67,7 @@ struct ChunkSums {
 __device__ __forceinline__ void sum_chunk(const Groups& groups, const OutputGradient& gradient,
                                           int dim, unsigned begin, unsigned end, float* target) {
   constexpr int kWidth = kWidthOf<float>;
-  Term* const terms = reinterpret_cast<Term*>(tbe_shared_memory) + warp_in_block() * kWarpSize;
+  Term* const terms = reinterpret_cast<Term*>(tbe_shared_memory) + threadIdx.x - lane_index();
   const LaneGroup group(divide_up(dim, kWidth));
   for (int first_column = 0; first_column < dim; first_column += kWarpSize * kWidth) {
     const int column = first_column + group.rank * kWidth;
@@ -147,7 +147,7 @@ void sum_long_runs(const Stream& stream, const Groups& groups, const OutputGradi
                    const ChunkSums& sums, const Prologue& prologue) {
   const int64_t cells = groups.size / kRunChunk;
   const int cells_per_warp = stream.items_per_warp(cells / kWavesOfChunks, 1, kWarpSize);
-  const int64_t warps = greater<int64_t>(divide_up(cells, cells_per_warp), 1);
+  const auto warps = greater<int64_t>(divide_up(cells, cells_per_warp), 1);
   stream.launch(sum_chunks_of_rows<Prologue>, warps * kWarpSize,
                 {kBlockThreads, kBlockThreads * static_cast<int>(sizeof(Term))}, groups, gradient,
                 sums, warps, prologue);

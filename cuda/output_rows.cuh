@@ -5,16 +5,13 @@
 
 namespace tbe::cuda {
 
-// Whether every row of `batch.output` is a number of aligned vectors, for any width of vector
-// that divides its dim.
-inline bool has_whole_vectors(const Batch& batch) {
-  const int size = size_of(batch.output.dtype);
-  auto bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(batch.output.data));
-  for (const Segment& segment : batch.segments) {
-    bits |=
-        (segment.output_offset | segment.output_stride | batch.tables[segment.table].dim) * size;
-  }
-  return bits % 16 == 0;
+// Whether each of the segment's rows in `batch.output` is a number of aligned 16-byte vectors.
+inline bool has_whole_vectors(const Batch& batch, const Segment& segment) {
+  const int64_t elements =
+      segment.output_offset | segment.output_stride | batch.tables[segment.table].dim;
+  return (reinterpret_cast<uintptr_t>(batch.output.data) | elements * size_of(batch.output.dtype)) %
+             16 ==
+         0;
 }
 
 // The output's gradient, addressed by elements of the output. It may be a slice of a wider matrix,
@@ -31,7 +28,9 @@ struct OutputGradient {
         output_stride(output_stride),
         gap(batch.segments.empty() ? 0 : batch.segments[0].output_stride - output_stride),
         limit(max_gradient),
-        is_plain(has_whole_vectors(batch) && max_gradient == kNoClipping) {}
+        is_plain(max_gradient == kNoClipping) {
+    for (const Segment& segment : batch.segments) is_plain &= has_whole_vectors(batch, segment);
+  }
 
   [[nodiscard]] TBE_INLINE const char* at(int64_t element) const {
     return values.at(gap == 0 ? element : element + element / output_stride * gap);

@@ -5,48 +5,36 @@
 #include <algorithm>
 
 #include "output_rows.cuh"
-#include "read_row.cuh"
 #include "warp.cuh"
 
 namespace tbe::cuda {
 namespace {
 
-// The usual batch has only whole, aligned vectors, in tables whose rows can be counted in 32 bits.
-// Its kernels are compiled for that. Any other moves narrow vectors, and tests each access.
-bool is_usual(const Batch& batch) {
-  const auto is_usual_table = [&](const Segment& segment) {
-    const Table& table = batch.tables[segment.table];
-    return 0 < table.rows && table.rows <= UINT32_MAX &&
-           with_type(table.weights.dtype, [&](auto type) {
-             return has_whole_vectors<decltype(type)>(table.weights, table.dim);
-           });
-  };
-  return !batch.segments.empty() && has_whole_vectors(batch) &&
-         std::all_of(batch.segments.begin(), batch.segments.end(), is_usual_table);
+Vectors vectors_of(const Batch& batch, const Segment& segment) {
+  const Table& table = batch.tables[segment.table];
+  const bool has_whole_rows = with_type(table.weights.dtype, [&](auto type) {
+    return has_whole_vectors<decltype(type)>(table.weights, table.dim);
+  });
+  const bool is_usual = 0 < table.rows && table.rows <= UINT32_MAX && has_whole_rows &&
+                        has_whole_vectors(batch, segment);
+  return is_usual ? Vectors::kWhole : Vectors::kNarrow;
 }
 
 // Reads one vector of columns from the rows of one table, whose fields it holds in registers.
 // Unless kScaled, there are neither sample weights nor global decay.
-template <class Weight, class Index, bool kScaled, bool kUsual>
+template <class Weight, class Index, bool kScaled, Vectors kVectors>
 class ColumnReader {
  public:
   static constexpr bool kIsScaled = kScaled;
-  static constexpr bool kIsUsual = kUsual;
-  static constexpr int kWidth = kUsual ? kWidthOf<Weight> : kNarrowWidth;
+  static constexpr bool kIsWhole = kVectors == Vectors::kWhole;
+  static constexpr int kWidth = kIsWhole ? kWidthOf<Weight> : kNarrowWidth;
 
-  // The vector of one id's row, perhaps still in flight.
+  // The vector of one id's row and what scales it, all perhaps still in flight.
   struct Part {
     bool has_row = false;
     Packed<Weight, kWidth> packed = {};
-    float scale = 0;
-
-    __device__ __forceinline__ void add_to(Vector<kWidth>& sum) const {
-      sum = multiply_add(kScaled ? scale : 1.0F, packed.unpack(), sum);
-    }
-
-    [[nodiscard]] __device__ __forceinline__ Vector<kWidth> value() const {
-      return kScaled ? scale * packed.unpack() : packed.unpack();
-    }
+    float sample_weight = 1;
+    int64_t prev_iter = 0;
   };
 
   const int column;
@@ -70,20 +58,27 @@ class ColumnReader {
     for (int i = 0; i < kCount; ++i) loaded[i] = i < left ? __ldg(indices + i) : kPaddingIndex;
     TBE_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      parts[i].has_row = kUsual ? loaded[i] != kPaddingIndex : table_.has_row_for(loaded[i]);
+      parts[i].has_row = kIsWhole ? loaded[i] != kPaddingIndex : table_.has_row_for(loaded[i]);
       if (!parts[i].has_row) continue;
       const auto row =
-          static_cast<std::conditional_t<kUsual, uint32_t, uint64_t>>(table_.repaired(loaded[i]));
+          static_cast<std::conditional_t<kIsWhole, uint32_t, uint64_t>>(table_.repaired(loaded[i]));
       const char* source =
           first_row_ + uint64_t{row} * static_cast<uint32_t>(table_.weights.stride);
-      parts[i].packed = load_packed<kWidth, Access::kReadOnly, kUsual>(
+      parts[i].packed = load_packed<kWidth, Access::kReadOnly, kIsWhole>(
           reinterpret_cast<const Weight*>(source), count);
-      if constexpr (kScaled) {
-        parts[i].scale = decay_factor(decay_, table_, row);
-        if (ids_.sample_weights != nullptr)
-          parts[i].scale *= __ldg(ids_.sample_weights + first + i);
+      if (kScaled && decay_.active()) {
+        parts[i].prev_iter = __ldg(table_.prev_iter.row<const int64_t>(row));
+      }
+      if (kScaled && ids_.sample_weights != nullptr) {
+        parts[i].sample_weight = __ldg(ids_.sample_weights + first + i);
       }
     }
+  }
+
+  // Waits for the part's loads.
+  [[nodiscard]] __device__ __forceinline__ float scale(const Part& part) const {
+    if constexpr (!kScaled) return 1;
+    return (decay_.active() ? decay_.factor(part.prev_iter) : 1.0F) * part.sample_weight;
   }
 
  private:
@@ -112,7 +107,7 @@ struct Forward {
       auto* target = static_cast<decltype(type)*>(batch.output.data) + element + reader.column;
       TBE_UNROLL
       for (int i = 0; i < kRows; ++i, target += stride) {
-        if (i == 0 || i < rows) store_vector<Reader::kIsUsual>(target, values[i], reader.count);
+        if (i == 0 || i < rows) store_vector<Reader::kIsWhole>(target, values[i], reader.count);
       }
     });
   }
@@ -125,7 +120,7 @@ struct Place {
 
   __device__ __forceinline__ Place(uint64_t thread, unsigned vectors) {
     share = __popc(vectors) == 1 ? thread >> highest_bit(vectors) : thread / vectors;
-    vector = static_cast<int>(thread - share * vectors);
+    vector = static_cast<int>(thread - uint64_t{share} * vectors);
   }
 };
 
@@ -163,7 +158,8 @@ __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment&
     for (int bag = 0; bag < kBags; ++bag) {
       TBE_UNROLL
       for (const auto& part : parts[bag]) {
-        if (part.has_row) part.add_to(sums[bag]);
+        if (!part.has_row) continue;
+        sums[bag] = multiply_add(reader.scale(part), part.packed.unpack(), sums[bag]);
       }
     }
   };
@@ -183,8 +179,10 @@ __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment&
 
 // A thread pools one vector of kBags consecutive bags.
 template <class Reader, int kBags>
-__global__ void __launch_bounds__(kBlockThreads, blocks_with_registers(kBags == 1 ? 64 : 128))
-    pool_rows(const Forward forward, const Pooler::Shares shares) {
+__global__ void __launch_bounds__(kBlockThreads, blocks_with_registers(kBags > 1           ? 128
+                                                                       : Reader::kIsScaled ? 96
+                                                                                           : 64))
+    pool_rows(const Forward forward, const Shares shares) {
   const BatchView& batch = forward.batch;
   forward.report.send(batch);
   const unsigned warp = warp_index();
@@ -214,14 +212,17 @@ __device__ __forceinline__ void copy_ids(const Forward& forward, const Reader& r
     reader.template fetch<kInFlight>(first, is_read ? left : 0, parts);
     Vector<Reader::kWidth> rows[kInFlight];
     TBE_UNROLL
-    for (int i = 0; i < kInFlight; ++i) rows[i] = parts[i].value();
+    for (int i = 0; i < kInFlight; ++i) {
+      rows[i] = parts[i].packed.unpack();
+      if (Reader::kIsScaled && parts[i].has_row) rows[i] = reader.scale(parts[i]) * rows[i];
+    }
     forward.store<kInFlight>(reader, int64_t{first} * dim, dim, left, rows);
   }
 }
 
 // A sequence, whose tables have one dim. A thread copies one vector of some consecutive ids.
 template <class Reader>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, blocks_with_registers(Reader::kIsScaled ? 96 : 64))
     copy_rows(const Forward forward, int dim, int ids_per_thread) {
   const BatchView& batch = forward.batch;
   forward.report.send(batch);
@@ -244,60 +245,87 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
-}  // namespace
-
-Pooler::Pooler(const Batch& batch, Scratch& scratch)
-    : batch_(batch),
-      is_usual_(is_usual(batch)),
-      has_short_bags_(batch.ids.indices.size < kShortBag * batch.ids.bags()) {
-  if (batch.ids.pooling == Pooling::kSequence) return;
-  const int width = is_usual_ ? 16 / size_of(batch.tables[0].weights.dtype) : kNarrowWidth;
-  std::vector<uint32_t> first_warps;
-  first_warps.reserve(batch.segments.size());
-  for (const Segment& segment : batch.segments) {
-    first_warps.push_back(shares_.warps);
-    const int64_t shares = divide_up(segment.bags(), has_short_bags_ ? kShortBagsPerThread : 1);
-    shares_.warps +=
-        divide_up(shares * divide_up(batch.tables[segment.table].dim, width), kWarpSize);
-  }
-  scratch.upload(first_warps, &shares_.first_warps);
-}
-
 // Even a batch without output gets a thread, to send the report.
 template <class Reader>
-void Pooler::launch_with(const Stream& stream, const BatchView& view, const ReadOptions& read,
-                         const FaultReport& report) const {
-  const Forward forward = {view, read, report};
-  if (batch_.ids.pooling != Pooling::kSequence) {
-    return stream.launch(
-        has_short_bags_ ? pool_rows<Reader, kShortBagsPerThread> : pool_rows<Reader, 1>,
-        greater<int64_t>(shares_.warps * kWarpSize, 1), {}, forward, shares_);
-  }
-  const int dim = batch_.tables[0].dim;
+void launch_pool(const Stream& stream, const Forward& forward, const Shares& shares,
+                 bool has_short_bags) {
+  stream.launch(has_short_bags ? pool_rows<Reader, kShortBagsPerThread> : pool_rows<Reader, 1>,
+                greater<int64_t>(shares.warps * kWarpSize, 1), {}, forward, shares);
+}
+
+template <class Reader>
+void launch_copy(const Stream& stream, const Forward& forward, int dim) {
   const int vectors = divide_up(dim, Reader::kWidth);
-  const int64_t ids = batch_.ids.indices.size;
+  const int64_t ids = forward.batch.ids.indices.size;
   const int ids_per_thread = stream.items_per_warp(ids * vectors / kWarpSize, kRowsInFlightForward,
                                                    kMostIdsPerCopyingThread);
   stream.launch(copy_rows<Reader>, greater<int64_t>(divide_up(ids, ids_per_thread) * vectors, 1),
                 {}, forward, dim, ids_per_thread);
 }
 
-void Pooler::launch(const Stream& stream, const BatchView& view, const ReadOptions& read,
-                    const FaultReport& report) const {
-  const bool is_scaled = batch_.ids.sample_weights != nullptr || read.global_decay.enabled;
-  with_type(batch_.tables[0].weights.dtype, [&](auto weight) {
-    batch_.ids.indices.visit([&](const auto* indices) {
+// Calls `body` with the Tag of the ColumnReader for these vectors of the batch.
+template <class Body>
+void with_reader(const Batch& batch, const ReadOptions& read, Vectors vectors, Body&& body) {
+  with_type(batch.tables[0].weights.dtype, [&](auto weight) {
+    batch.ids.indices.visit([&](const auto* indices) {
       using Weight = decltype(weight);
       using Index = std::decay_t<decltype(*indices)>;
-      if (!is_usual_) {
-        launch_with<ColumnReader<Weight, Index, true, false>>(stream, view, read, report);
-      } else if (is_scaled) {
-        launch_with<ColumnReader<Weight, Index, true, true>>(stream, view, read, report);
+      if (vectors == Vectors::kNarrow) {
+        body(Tag<ColumnReader<Weight, Index, true, Vectors::kNarrow>>{});
+      } else if (batch.ids.sample_weights != nullptr || read.global_decay.enabled) {
+        body(Tag<ColumnReader<Weight, Index, true, Vectors::kWhole>>{});
       } else {
-        launch_with<ColumnReader<Weight, Index, false, true>>(stream, view, read, report);
+        body(Tag<ColumnReader<Weight, Index, false, Vectors::kWhole>>{});
       }
     });
   });
+}
+
+}  // namespace
+
+Pooler::Pooler(const Batch& batch, Scratch& scratch)
+    : batch_(batch), has_short_bags_(batch.ids.indices.size < kShortBag * batch.ids.bags()) {
+  if (batch.ids.pooling == Pooling::kSequence) return;
+  share_out(Vectors::kWhole, whole_, scratch);
+  share_out(Vectors::kNarrow, narrow_, scratch);
+}
+
+void Pooler::share_out(Vectors vectors, Shares& shares, Scratch& scratch) const {
+  const int size = size_of(batch_.tables[0].weights.dtype);
+  const int width = vectors == Vectors::kWhole ? 16 / size : kNarrowWidth;
+  std::vector<uint32_t> first_warps;
+  first_warps.reserve(batch_.segments.size());
+  for (const Segment& segment : batch_.segments) {
+    first_warps.push_back(shares.warps);
+    if (vectors_of(batch_, segment) != vectors) continue;
+    const int64_t threads = divide_up(segment.bags(), has_short_bags_ ? kShortBagsPerThread : 1) *
+                            divide_up(batch_.tables[segment.table].dim, width);
+    shares.warps += divide_up(threads, kWarpSize);
+  }
+  if (shares.warps > 0) scratch.upload(first_warps, &shares.first_warps);
+}
+
+void Pooler::launch(const Stream& stream, const BatchView& view, const ReadOptions& read,
+                    const FaultReport& report) const {
+  if (batch_.ids.pooling == Pooling::kSequence) {
+    const auto is_whole = [&](const Segment& segment) {
+      return vectors_of(batch_, segment) == Vectors::kWhole;
+    };
+    const bool are_whole = !batch_.segments.empty() &&
+                           std::all_of(batch_.segments.begin(), batch_.segments.end(), is_whole);
+    return with_reader(batch_, read, are_whole ? Vectors::kWhole : Vectors::kNarrow, [&](auto tag) {
+      launch_copy<typename decltype(tag)::Type>(stream, {view, read, report}, batch_.tables[0].dim);
+    });
+  }
+  const auto pool = [&](Vectors vectors, const Shares& shares, const FaultReport& its_report) {
+    with_reader(batch_, read, vectors, [&](auto tag) {
+      launch_pool<typename decltype(tag)::Type>(stream, {view, read, its_report}, shares,
+                                                has_short_bags_);
+    });
+  };
+  if (narrow_.warps == 0) return pool(Vectors::kWhole, whole_, report);
+  pool(Vectors::kNarrow, narrow_, report);
+  if (whole_.warps > 0) pool(Vectors::kWhole, whole_, {});
 }
 
 }  // namespace tbe::cuda

@@ -6,7 +6,19 @@
 
 namespace tbe::cuda {
 
-// Shares a batch out among threads, and launches the kernel that suits it.
+// The usual segment has only whole, aligned vectors, in a table whose rows can be counted in 32
+// bits, and its kernels are compiled for that. Any other moves narrow vectors and tests each
+// access.
+enum class Vectors : uint8_t { kWhole, kNarrow };
+
+// The warps of one kernel. Each of its segments has whole warps, from first_warps[segment] on; the
+// other kernel's segments have none.
+struct Shares {
+  const uint32_t* first_warps = nullptr;
+  int64_t warps = 0;
+};
+
+// Shares a batch out among threads, and launches the kernels that suit it.
 class Pooler {
  public:
   Pooler(const Batch& batch, Scratch& scratch);
@@ -14,21 +26,13 @@ class Pooler {
   void launch(const Stream& stream, const BatchView& view, const ReadOptions& read,
               const FaultReport& report) const;
 
-  // Each segment has whole warps, from first_warps[segment] on.
-  struct Shares {
-    const uint32_t* first_warps;
-    int64_t warps;
-  };
-
  private:
-  template <class Reader>
-  void launch_with(const Stream& stream, const BatchView& view, const ReadOptions& read,
-                   const FaultReport& report) const;
+  void share_out(Vectors vectors, Shares& shares, Scratch& scratch) const;
 
   const Batch& batch_;
-  bool is_usual_;
   bool has_short_bags_;
-  Shares shares_ = {};
+  Shares whole_;
+  Shares narrow_;
 };
 
 }  // namespace tbe::cuda

@@ -4,7 +4,6 @@
 #include "calls.cuh"
 #include "group.cuh"
 #include "output_rows.cuh"
-#include "read_row.cuh"
 #include "warp.cuh"
 
 namespace tbe::cuda {
@@ -35,7 +34,8 @@ __device__ __forceinline__ float partial_product(const BatchView& batch, int64_t
     });
     product += (weights.unpack() * clip(values, gradient.limit)).sum();
   }
-  return product * destination.scale * decay_factor(decay, table, row);
+  const float owed = decay.active() ? decay.factor(*table.prev_iter.row<const int64_t>(row)) : 1.0F;
+  return product * destination.scale * owed;
 }
 
 constexpr int kProductsPerWarp = kWarpSize / kLanesPerProduct;

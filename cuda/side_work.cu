@@ -34,12 +34,10 @@ SideWork::SideWork(const Stream& caller)
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
 }
 
-// This runs whenever Python drops an output: on any thread, perhaps in a forked child or after the
-// runtime has shut down. So errors are ignored, and the current device is left as it was.
+// This runs whenever an output is dropped: on any thread, perhaps in a forked child or after the
+// runtime has shut down. So errors are ignored.
 SideWork::~SideWork() {
-  int current = 0;
-  if (is_forked_ && cudaGetDevice(&current) == cudaSuccess) {
-    cudaSetDevice(device_);
+  if (is_forked_ && cudaSetDevice(device_) == cudaSuccess) {
     if (!has_ended_) cudaEventRecord(event_, side_);
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     cudaStreamIsCapturing(caller_, &status);
@@ -49,7 +47,6 @@ SideWork::~SideWork() {
       const RelaxedCapture relaxed;
       cudaEventSynchronize(event_);
     }
-    cudaSetDevice(current);
   }
   cudaEventDestroy(event_);
 }

@@ -13,8 +13,8 @@ class SideWork {
   SideWork(const SideWork&) = delete;
   SideWork& operator=(const SideWork&) = delete;
 
-  // Joins if nobody has. The allocator knows only the caller's stream, so memory that the work
-  // uses must be released after this.
+  // Selects the device, and joins if nobody has. The allocator knows only the caller's stream, so
+  // memory that the work uses must be released after this.
   ~SideWork();
 
   // Returns the side stream. What is queued on it follows all that the caller has queued so far.

@@ -6,8 +6,7 @@
 //   for_table(table, index)       an object for the rows of that table, with
 //     expect(row)                   this lane's run will come up
 //     fetch(row, lanes)             starts the loads of a row
-//     take(row, entry, lanes)       the gradient is in the lanes' slices; `entry` is the run's
-//     first
+//     take(row, entry, lanes)       the lanes hold its gradient; `entry` is the run's first
 #pragma once
 
 #include "core/size_limits.h"
@@ -64,8 +63,9 @@ __global__ void __launch_bounds__(
     sink_rows(const Reduction reduction, const Sink sink, int shared_bytes_per_warp) {
   constexpr bool kInRegisters = kHolding != Holding::kStaged;
   const Groups& groups = reduction.groups;
-  auto& memory = *reinterpret_cast<WindowMemory*>(reinterpret_cast<char*>(tbe_shared_memory) +
-                                                  warp_in_block() * shared_bytes_per_warp);
+  auto& memory =
+      *reinterpret_cast<WindowMemory*>(reinterpret_cast<char*>(tbe_shared_memory) +
+                                       ptrdiff_t{warp_in_block()} * shared_bytes_per_warp);
   const unsigned first = warp_index() * reduction.window;
   const Run own = read_window(reduction, first, memory);
   for (unsigned waiting = __ballot_sync(kFullWarp, own.terms != 0); waiting != 0;) {

@@ -35,11 +35,11 @@ __device__ __forceinline__ void add_terms_as(Vector<kWidth>& sum, const Term* te
   Packed<T, kWidth> loaded[kInFlight] = {};
   float scales[kInFlight] = {};
   TBE_NO_UNROLL
-  for (; end > 0; end -= kInFlight * step, terms += kInFlight * step) {
+  for (const int stride = kInFlight * step; end > 0; end -= stride, terms += stride) {
     TBE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       if (i * step >= end) break;
-      const Term term = terms[i * step];
+      const Term term = terms[ptrdiff_t{i} * step];
       loaded[i] = load_packed<kWidth, Access::kReadOnly, kIsPlain>(
           reinterpret_cast<const T*>(term.values) + columns.first, columns.count);
       scales[i] = term.scale;

@@ -91,7 +91,7 @@ void update(const Stream& stream, const Batch& batch, float max_gradient,
   Scratch scratch;
   EarlyGrouping* const early = EarlyGrouping::of(batch, stream);
   std::optional<Grouper> late;
-  const Grouper& grouper = early != nullptr ? early->grouper : late.emplace(batch, scratch);
+  Grouper& grouper = early != nullptr ? early->grouper : late.emplace(batch, scratch);
   ChunkSums sums;
   sums.reserve(grouper.groups(), scratch);
   BeginStep begin_step = {options, nullptr};
@@ -100,7 +100,7 @@ void update(const Stream& stream, const Batch& batch, float max_gradient,
   });
   scratch.allocate(stream);
 
-  early != nullptr ? early->sorting.join() : late->run(stream, scratch);
+  early != nullptr ? early->sorting.join() : grouper.run(stream, scratch);
   const OutputGradient gradient(batch, grouper.batch().output_stride(), max_gradient);
   sum_long_runs(stream, grouper.groups(), gradient, sums, begin_step);
   UpdateRules::visit(options.rule, [&](auto tag) {

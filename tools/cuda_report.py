@@ -13,6 +13,9 @@ from pathlib import Path
 
 from sass.binary import attributes, demangle, dump, listings, sections
 
+# Forward's kernels for odd 16-bit tables, whose vectors have 8 bytes: Vectors::kNarrow.
+NARROW_HALVES = re.compile(r"Float16, .*Vectors\)1>")
+
 # The binary does not say how a kernel is launched.
 DEFAULT_BLOCK_THREADS = 128  # for a kernel without __launch_bounds__
 DYNAMIC_SHARED_BYTES = {"sink_rows": 8192, "sum_chunks_of_rows": 2048}  # without staged gradients
@@ -157,7 +160,7 @@ def find_problems(kernels: Sequence[Kernel]) -> list[str]:
     for kernel in kernels:
         if kernel.is_ours and (kernel.stack_bytes or kernel.local_bytes or kernel.local_accesses):
             problems.append(f"{kernel.short_name} spills or uses local memory")
-        if kernel.moves_rows and kernel.wide_loads == 0:
+        if kernel.moves_rows and kernel.wide_loads == 0 and not NARROW_HALVES.search(kernel.name):
             problems.append(f"{kernel.short_name} has no 128-bit global load")
         if kernel.is_ours and kernel.matches:
             problems.append(f"{kernel.short_name} has a MATCH instruction")

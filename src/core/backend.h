@@ -49,6 +49,7 @@ struct SavedRate {
 };
 
 // A back end's record of ids that it has grouped by row, or is grouping, ahead of their update.
+// Like a call, its destructor may make its device the current one.
 class TBE_EXPORT Grouping {
  public:
   virtual ~Grouping() = default;

@@ -20,6 +20,12 @@
 
 namespace tbe {
 
+// Passes a type to a generic lambda.
+template <class T>
+struct Tag {
+  using Type = T;
+};
+
 template <class To, class From>
 TBE_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

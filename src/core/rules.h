@@ -13,11 +13,6 @@
 
 namespace tbe {
 
-template <class T>
-struct Tag {
-  using Type = T;
-};
-
 template <class... Rules>
 struct RuleList {
   static constexpr int kCount = sizeof...(Rules);

@@ -13,6 +13,7 @@ struct Record {
   std::unique_ptr<Grouping> grouping;
   Batch batch;
   Shape output_shape;
+  Device device;
   char handle_memory = 0;
 };
 
@@ -28,10 +29,19 @@ Records& records() {
   return *all;
 }
 
-void release(void* handle_memory) {
-  std::unique_ptr<Record> record;  // destroyed outside the lock, since that calls the device
+std::unique_ptr<Record> take_record(void* handle_memory) {
   const std::scoped_lock lock(records().mutex);
-  record = std::move(records().by_handle.extract(handle_memory).mapped());
+  return std::move(records().by_handle.extract(handle_memory).mapped());
+}
+
+void release(void* handle_memory) {
+  std::unique_ptr<Record> record = take_record(handle_memory);
+  try {
+    const TorchRuntime restores_the_current_device(record->device);
+    record.reset();
+  } catch (const std::exception&) {  // a forked child has no device, so it has none to restore
+    record.reset();
+  }
 }
 
 // A call leaves out the quantities that it does not read.
@@ -68,8 +78,8 @@ bool serves(const Record& record, const Call& call) {
 }  // namespace
 
 Tensor grouping_handle(const Call& lookup, std::unique_ptr<Grouping> grouping) {
-  auto record =
-      std::make_unique<Record>(Record{std::move(grouping), lookup.batch(), lookup.output_shape()});
+  auto record = std::make_unique<Record>(
+      Record{std::move(grouping), lookup.batch(), lookup.output_shape(), lookup.device()});
   void* memory = &record->handle_memory;
   {
     const std::scoped_lock lock(records().mutex);
