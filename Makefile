@@ -18,6 +18,8 @@ configure = cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DPython_EXECU
 	-DTBE_EMULATOR=ON -DTBE_TESTS=ON -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache) $(2)
 PACKAGE := --target tbe_ops _native
 comma := ,
+# The manual's figures are for the CPU, as is the FBGEMM in .venv. ARGS="--device cuda" overrides it.
+ON_CPU := --device cpu
 # clang-tidy cannot parse this file without cuEmbed's headers, which are not part of the project.
 NEEDS_CUEMBED := ':!bench/cuembed.cu'
 
@@ -106,7 +108,7 @@ gpu-check: ## On a machine with a GPU: build, test and benchmark offline, with i
 
 bench: configure ## Time ours against FBGEMM and nn.EmbeddingBag; ARGS=--help lists the flags
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
-	$(PYTHON) bench/compare.py $(ARGS)
+	$(PYTHON) bench/compare.py $(ON_CPU) $(ARGS)
 
 bench-gpu: configure ## Time ours on a GPU, by events and under a graph; ARGS=--help lists the flags
 	cmake --build build/dev $(PACKAGE)
@@ -114,20 +116,20 @@ bench-gpu: configure ## Time ours on a GPU, by events and under a graph; ARGS=--
 
 bench-scaling: configure ## What features cost, and how a step scales; and the example's loop
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
-	$(PYTHON) bench/scaling.py
-	PYTHONPATH=examples $(PYTHON) bench/example_loop.py $(DATA)
+	$(PYTHON) bench/scaling.py $(ON_CPU)
+	PYTHONPATH=examples $(PYTHON) bench/example_loop.py $(ON_CPU) $(DATA)
 
 bench-ssd: configure ## Time tables on SSD; ARGS=--help lists the flags
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
-	$(PYTHON) bench/ssd.py $(ARGS)
+	$(PYTHON) bench/ssd.py $(ON_CPU) $(ARGS)
 
 bench-sharded: configure ## Time a sharded step on two ranks against the unsharded module
 	cmake --build build/dev $(PACKAGE)
-	.venv/bin/torchrun --standalone --nproc-per-node 2 bench/sharded.py $(ARGS)
+	.venv/bin/torchrun --standalone --nproc-per-node 2 bench/sharded.py $(ON_CPU) $(ARGS)
 
 bench-torchrec: configure ## Time a TorchRec step on two ranks, with our kernels and with FBGEMM's
 	cmake --build build/dev $(PACKAGE)
-	$(PYTHON) bench/torchrec_step.py $(ARGS)
+	$(PYTHON) bench/torchrec_step.py $(ON_CPU) $(ARGS)
 
 dist: $(READY) ## Build an sdist, and a wheel from it, into dist/
 	rm -rf dist

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -97,9 +98,6 @@ def measure(workload: Workload, optimizer: str, arguments: argparse.Namespace) -
     batches = [workload.random_batch(CUDA) for _ in range(BATCHES)]
     gradient = torch.randn(workload.output_shape(), device=CUDA)
     ours = engines.TableBatched(torch_tbe, workload, optimizer, CUDA)
-    if arguments.one_step:
-        ours.step(batches[0], gradient)
-        return {"times": {}}
 
     times: dict[str, Times] = {}
     contenders: dict[str, engines.Engine] = {OURS: ours}
@@ -146,14 +144,22 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("torch finds no GPU; bench/compare.py times the CPU")
     title = report.describe_machine(CUDA)
+    workloads = [(GPU_WORKLOADS | WORKLOADS)[name] for name in arguments.workloads]
+    cases = list(product(workloads, arguments.optimizers))
+    if arguments.one_step:
+        for workload, optimizer in cases:
+            ours = engines.TableBatched(torch_tbe, workload, optimizer, CUDA)
+            ours.step(
+                workload.random_batch(CUDA), torch.randn(workload.output_shape(), device=CUDA)
+            )
+        return
+
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = {}
-    for name in arguments.workloads:
-        for optimizer in arguments.optimizers:
-            workload = (GPU_WORKLOADS | WORKLOADS)[name]
-            results[f"{name}, {optimizer}"] = measure(workload, optimizer, arguments)
-            text = json.dumps({"title": title, "results": results}, indent=1)
-            (arguments.out / "gpu.json").write_text(text)
+    for workload, optimizer in cases:
+        results[f"{workload.name}, {optimizer}"] = measure(workload, optimizer, arguments)
+        text = json.dumps({"title": title, "results": results}, indent=1)
+        (arguments.out / "gpu.json").write_text(text)
     print(title, *tables(results), sep="\n\n")
 
 

@@ -19,7 +19,7 @@ class DeviceBatch {
 
   [[nodiscard]] const BatchView& view() const { return view_; }
 
-  // That of the first segment in the view, which may be the output's and not its gradient's.
+  // The row stride in the view's segments. A gradient that comes later may have another.
   [[nodiscard]] int64_t output_stride() const { return output_stride_; }
 
   // The offsets are repaired in tiles of equal length, a warp to each.

@@ -24,7 +24,7 @@ class SideWork {
   // end before anyone else does.
   void end();
 
-  // False for another stream, and if a capture has begun or ended: no event can cross those.
+  // False for another stream, and if only one of the work and `stream` is in a graph capture.
   [[nodiscard]] bool can_join(const Stream& stream) const;
 
   // What the caller queues from now on follows the work. The host does not wait.

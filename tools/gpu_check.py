@@ -1,7 +1,8 @@
 """Builds, benchmarks and tests on a GPU, offline and within a time limit.
 
 The report and each command's whole log are written to --out as the steps go. The Python that runs
-this needs torch, pybind11, pytest and pytest-xdist, and the PATH needs nvcc, CMake and Ninja.
+this needs torch, pybind11, pytest, pytest-xdist, Hypothesis and tqdm, and the PATH needs nvcc,
+CMake and Ninja.
 """
 
 import argparse
@@ -123,14 +124,16 @@ def benchmark(report: Report, arguments: argparse.Namespace) -> None:
     report.run("benchmark", *command, *arguments.benchmark)
 
 
-def ncu(report: Report, _: argparse.Namespace) -> None:
+def ncu(report: Report, arguments: argparse.Namespace) -> None:
     if shutil.which("ncu") is None:
         report.record(Outcome("ncu", "not run: it is not on the PATH"))
         return
     # Replaying the application spares ncu a copy of the tables for each pass over a kernel.
     options = ["--clock-control=none", "--replay-mode=application", "--kernel-name=regex:_rows$"]
     options += [f"--metrics={','.join(NCU_METRICS)}", "--print-kernel-base=function"]
-    report.run("ncu", "ncu", *options, sys.executable, "bench/gpu.py", "--one-step")
+    report.run(
+        "ncu", "ncu", *options, sys.executable, "bench/gpu.py", "--one-step", *arguments.benchmark
+    )
 
 
 def tests(report: Report, arguments: argparse.Namespace) -> None:
@@ -140,7 +143,7 @@ def tests(report: Report, arguments: argparse.Namespace) -> None:
         for path in ROOT.glob("test/python/**/test_*.py")
         if any(sign in path.read_text() for sign in ("DEVICE", "mark.kernels", "mark.gpu"))
     )
-    markers = "kernels" if arguments.rehearse else "not emulator and not large"
+    markers = "kernels" if arguments.rehearse else "not emulator and not large and not host"
     workers = str(min(TEST_PROCESSES, os.cpu_count() or 1))
     report.run("tests", *PYTEST, "-n", workers, "--dist=loadgroup", "-m", markers, *files)
 

@@ -23,7 +23,8 @@ def _now() -> torch.cuda.Event:
 def device_ms(phases: Callable[[Input], Iterator[Any]], inputs: Sequence[Input]) -> list[float]:
     """The median time of each phase by CUDA events. ``phases(input)`` yields after each.
 
-    The device first sleeps while the host queues the work, so the host's speed does not count.
+    The device first sleeps while the host queues the work, so the host's speed does not count,
+    except in a call that waits for the device or takes the host longer than that sleep.
     """
     marks = []
     for _ in range(_ROUNDS):

@@ -49,8 +49,17 @@ class ManagedCache(RowCache):
         )
         self._bound: dict[str, Tensor] = {}
         self._addresses: list[int] = []
+        self._was_emptied = False
+
+    def empty(self) -> None:
+        super().empty()
+        self._was_emptied = True
 
     def _prepare(self) -> None:
+        if self._was_emptied and self._device.type == "cuda":
+            # Kernels on any stream may since be writing to the rows that the host will read.
+            torch.cuda.synchronize(self._device)
+        self._was_emptied = False
         addresses = [self._buffers[name].data_ptr() for name in self._names]
         if addresses == self._addresses:
             return

@@ -1,14 +1,13 @@
 """Host memory that a GPU addresses directly, as CUDA tensors.
 
 Being CUDA tensors, they are read and written in order with the kernels, like any other. Only the
-row cache and copies of a module need the same memory as CPU tensors.
+row cache, state dicts and copies of a module need the same memory as CPU tensors.
 """
 
 import contextlib
 import mmap
 import os
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,7 +52,8 @@ _kept_in_child: list[_PinnedPages] = []
 _pages_by_address: "weakref.WeakValueDictionary[int, _PinnedPages]" = weakref.WeakValueDictionary()
 
 
-def _pages_of(storage: Any) -> _PinnedPages | None:
+def _pages_of(tensor: Tensor) -> _PinnedPages | None:
+    storage = tensor.untyped_storage()
     has_memory = storage.device.type in ("cpu", "cuda")
     return _pages_by_address.get(storage.data_ptr()) if has_memory else None
 
@@ -79,12 +79,13 @@ def allocate(name: str, size: int, dtype: torch.dtype, device: torch.device) -> 
     unpinned = _layout.allocate(name, [size], dtype, torch.device("cpu"))  # refuses what is too big
     if size == 0 or not _layout.is_real(unpinned):
         return torch.empty(size, dtype=dtype, device=device)
+    device = torch.empty(0, device=device).device  # with its index, as tensors name it
     return _device_view(_pin_pages(name, unpinned, device), device)
 
 
 def pin(name: str, buffer: Tensor, device: torch.device) -> Tensor:
     """``buffer`` as such a tensor. It is copied unless its memory is pinned for that device."""
-    pages = _pages_of(buffer.untyped_storage())
+    pages = _pages_of(buffer)
     if pages is not None and pages.registered is not None and pages.registered[1] == device:
         return buffer if buffer.is_cuda else _device_view(buffer, device)
     pinned = allocate(name, buffer.numel(), buffer.dtype, device)
@@ -93,17 +94,8 @@ def pin(name: str, buffer: Tensor, device: torch.device) -> Tensor:
 
 def host_view(buffer: Tensor) -> Tensor:
     """A pinned buffer as a CPU tensor, once the device has finished. Any other tensor as it is."""
-    if not buffer.is_cuda or (pages := _pages_of(buffer.untyped_storage())) is None:
+    if not buffer.is_cuda or (pages := _pages_of(buffer)) is None:
         return buffer
     torch.cuda.synchronize(buffer.device)
     whole = torch.frombuffer(pages, dtype=buffer.dtype)
     return whole.as_strided(buffer.shape, buffer.stride(), buffer.storage_offset())
-
-
-def _saved_location(storage: Any) -> str | None:
-    """torch.load must not put these on the GPU, where they may not fit."""
-    return None if _pages_of(storage) is None else "cpu"
-
-
-# Torch asks in the order of these numbers; its own rule for CUDA has 20.
-torch.serialization.register_package(17, _saved_location, lambda storage, location: None)

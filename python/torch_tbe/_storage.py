@@ -197,6 +197,9 @@ class TableStorage(Tables[Tensor]):
     ) -> None:
         self._settle_buffers()
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Of a CUDA tensor, torch.save would first copy all, and torch.load would put it on the GPU.
+        for name in [] if keep_vars else filter(_managed.is_managed, self._own_names):
+            destination[prefix + name] = _pinned.host_view(destination[prefix + name])
         for name in _state_dict.HEADER:
             destination[prefix + name] = getattr(self, name)
 

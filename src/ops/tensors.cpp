@@ -121,11 +121,13 @@ Tensor allocate(const Shape& shape, ScalarType type, const Device& device) {
     return torch::stable::from_blob(cpu::acquire_block(bytes), shape, strides, device, type,
                                     cpu::release_block);
   }
+  // Unlike the call below, this keeps torch's message about memory that has run out.
+  if (!device.is_cpu()) return torch::stable::empty(shape, type, std::nullopt, device);
   // Not through the dispatcher, which takes as long as a small lookup.
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      static_cast<int64_t>(shape.size()), shape.data(), strides.data(), type_code,
-      to<int32_t>(from(device.type())), device.is_cpu() ? -1 : device.index(), &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(),
+                                                  strides.data(), type_code,
+                                                  aoti_torch_device_type_cpu(), -1, &handle));
   return Tensor(handle);
 }
 

@@ -2,11 +2,12 @@
 
 import os
 
+import pytest
 import torch
 
 from batches import copy_with_layout, random_batch, uniform
 from reference import STATES, Reference
-from torch_tbe import OptimType, PoolingMode, SparseType, TableBatchedEmbeddingBags
+from torch_tbe import OptimType, PoolingMode, SparseType, TableBatchedEmbeddingBags, build_info
 
 DEVICE = torch.device(os.environ.get("TBE_TEST_DEVICE", "cpu"))
 
@@ -77,6 +78,12 @@ def assert_same_bits(actual, expected):
 def _bytes_of(tensor):
     packed = torch.empty(tensor.numel(), dtype=tensor.dtype)
     return packed.copy_(tensor.detach().flatten()).view(torch.uint8)
+
+
+def need_rocksdb():
+    """A machine with a GPU may lack it. Anywhere else, a test that needs it fails."""
+    if DEVICE.type == "cuda" and not build_info()["rocksdb"]:
+        pytest.skip("this build has no RocksDB")
 
 
 def with_hyper_parameters(options):

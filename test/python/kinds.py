@@ -2,7 +2,7 @@
 
 import torch
 
-from harness import with_hyper_parameters
+from harness import need_rocksdb, with_hyper_parameters
 from torch_tbe import ComputeDevice, EmbeddingLocation, OptimType, TableBatchedEmbeddingBags
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 
@@ -18,6 +18,8 @@ def make_kind(kind, tables, folder=None, **options):
         place = EmbeddingLocation.MANAGED_CACHING, ComputeDevice.CPU
         module = TableBatchedEmbeddingBags([(*t, *place) for t in tables], cache_sets=2, **options)
     else:
+        if kind == "on SSD":
+            need_rocksdb()
         on_ssd = {"ssd_storage_directory": folder}
         store = on_ssd if kind == "on SSD" else {"backend_type": BackendType.DRAM}
         module = SSDTableBatchedEmbeddingBags(tables, cache_sets=2, **store, **options)

@@ -2,7 +2,14 @@
 
 import torch
 
-from harness import DEVICE, assert_same_bits, make_module, snapshot, with_hyper_parameters
+from harness import (
+    DEVICE,
+    assert_same_bits,
+    make_module,
+    need_rocksdb,
+    snapshot,
+    with_hyper_parameters,
+)
 from torch_tbe import ComputeDevice, EmbeddingLocation, OptimType
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 
@@ -12,6 +19,8 @@ ROWS = [rows for rows, _ in TABLES]
 
 def make_stored(directory=None, tables=TABLES, **options):
     """On disk if there is a directory, else in memory."""
+    if directory is not None:
+        need_rocksdb()
     torch.manual_seed(1)
     options = with_hyper_parameters({"optimizer": OptimType.EXACT_ROWWISE_ADAGRAD} | options)
     if "cache_sets" not in options:

@@ -54,6 +54,9 @@ BAD_BATCHES = {
 
 @contextmanager
 def recorded_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        collect_late_warning(make_module(TABLES))  # one that an earlier test has left
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield caught

@@ -66,3 +66,33 @@ def test_training_goes_on_as_in_device_memory_after(location, move):
     module = train(MOVES[move](module), range(2, 4), ROWS)
     assert module.weights_uvm.is_cuda
     assert_same_bits(snapshot(module), snapshot(expected))
+
+
+@pytest.mark.parametrize("move", ["copy", "to the same device"])
+def test_the_tables_stay_where_they_are_after(move):
+    module = large_module()
+    address = module.weights_uvm.data_ptr()
+    assert MOVES[move](module).weights_uvm.data_ptr() == address
+
+
+def test_a_state_dict_waits_for_the_update_and_copies_nothing():
+    module = large_module()
+    output = module(*pack_bags([[0]], "cuda"))
+    torch.cuda._sleep(10**9)
+    output.backward(torch.ones_like(output))
+    weights = module.state_dict()["weights_uvm"]
+    assert weights[:64].numpy().tolist() == 64 * [-1]
+    weights[0] = 5
+    assert module.weights_uvm[0] == 5
+
+
+def test_a_prefetch_on_another_stream_sees_what_was_written_through_a_view():
+    module = train(make_twin(TABLES, 2 * ["MANAGED_CACHING"], cache_sets=2), range(1), ROWS)
+    batch = pack_bags([[1], [2]], "cuda")
+    views = module.split_embedding_weights()
+    torch.cuda._sleep(10**9)
+    for weights in views:
+        weights.fill_(3)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        module.prefetch(*batch)
+    assert (module(*batch) == 3).all()

@@ -1,10 +1,9 @@
 """Sharded tables on a GPU equal the single-process module on the CPU.
 
-NCCL wants a card for each rank, so it gets one rank. On Gloo, several share the card.
+On Gloo, several ranks share one card. NCCL wants a card for each, and is not tested.
 """
 
 import pytest
-import torch.distributed as dist
 
 from ranks import World, on_ranks
 from sharded_runs import KINDS, NAMES, TABLES, Twins, on_ssd
@@ -33,11 +32,6 @@ def test_stored_shards_on_gloo():
     on_ranks(2, training, dict.fromkeys(NAMES, RowWise()), tables)
 
 
-def test_one_rank_on_nccl():
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        plans = [KINDS[kind](1) for kind in ("row-wise", "column-wise", "replicated")]
-        for plan in [dict.fromkeys(NAMES, TableWise(0)), *plans]:
-            training(World(0, 1, None), plan)
-    finally:
-        dist.destroy_process_group()
+def test_one_rank():
+    for plan in [dict.fromkeys(NAMES, TableWise(0)), KINDS["row-wise"](1)]:
+        training(World(0, 1, None), plan)

@@ -226,10 +226,16 @@ def test_a_prefetched_batch_misses_nothing_more_and_is_released(make):
 def test_bad_input_is_repaired_and_reported_as_in_memory(make, offsets):
     batch = batch_of([[5, 300], [-7, -1], [2**62, 99]])
     batch.offsets = torch.tensor(offsets, dtype=torch.int32)
+
+    def repair_and_report(module):
+        run_step(module, batch, fixed_gradient)
+        with torch.no_grad():  # on CUDA, the warning comes at a later lookup
+            module(**random_batch(ROWS).arguments(DEVICE))
+
     modules, texts = (make(), make_twin()), []
     for module in modules:
         with pytest.warns(UserWarning, match="outside the valid range") as caught:
-            run_step(module, batch, fixed_gradient)
+            repair_and_report(module)
         texts.append(str(caught[0].message).partition(" (Triggered")[0])
     assert texts[0] == texts[1]
     assert int(modules[0].bounds_check_warning) == int(modules[1].bounds_check_warning)
@@ -355,6 +361,7 @@ def test_a_replaced_buffer_that_does_not_fit_is_refused():
         look_up(module, random_batch(ROWS))
 
 
+@pytest.mark.host
 def test_tables_in_shared_memory_get_every_update_at_once():
     module = make_cached(cache_load_factor=1).share_memory()
     as_others_see_it = module.weights_uvm.detach()
@@ -363,6 +370,7 @@ def test_tables_in_shared_memory_get_every_update_at_once():
     assert torch.equal(as_others_see_it, train(make_twin(), range(3), ROWS).weights_dev.cpu())
 
 
+@pytest.mark.host
 def test_the_cache_follows_replaced_buffers():
     module, twin = (train(m, range(3), ROWS) for m in (make_cached(cache_sets=9), make_twin()))
     batch = single_ids([*range(100)] * 3).arguments(DEVICE)

@@ -105,6 +105,7 @@ def test_a_table_frozen_later_keeps_weights_and_states():
     assert_all_close(train_unfused(module, optimizer, [2]), snapshot(train(expected, [2])))
 
 
+@pytest.mark.host
 def test_tables_in_several_buffers():
     at, rows = EmbeddingLocation, [5, 6, 7]
     places = [(5, 4, at.HOST), (6, 3, at.DEVICE), (7, 6, at.HOST)]

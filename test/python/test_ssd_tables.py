@@ -209,6 +209,7 @@ def test_a_bad_argument_is_refused_before_anything_is_stored(arguments, message,
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.host
 def test_fbgemms_positional_arguments_and_hints(tmp_path):
     module = SSDTableBatchedEmbeddingBags(
         [(1000, 4)], [0, 0], 2, str(tmp_path), ssd_rocksdb_shards=4, ssd_rate_limit_mbps=0

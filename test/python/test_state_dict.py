@@ -72,6 +72,7 @@ def placed(locations, **options):
 
 @pytest.mark.parametrize("options", [ADAM_WITH_DECAY, {"optimizer": OptimType.NONE}])
 @pytest.mark.parametrize("target", [(AT.DEVICE, AT.DEVICE), (AT.MANAGED, AT.HOST)], ids=str)
+@pytest.mark.host
 def test_a_state_dict_loads_into_any_placement(target, options):
     source, module = placed((AT.HOST, AT.DEVICE), **options), placed(target, **options)
     source.init_embedding_weights_uniform(-1, 1)
