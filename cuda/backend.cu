@@ -1,5 +1,6 @@
 #include "calls.cuh"
 #include "cuda_backend.h"
+#include "mailbox.cuh"
 
 namespace tbe::cuda {
 namespace {
@@ -25,6 +26,12 @@ class CudaBackend final : public Backend {
   void sparse_gradient(const Batch& batch, float max_gradient, const SparseGradientOptions& options,
                        Runtime& runtime) const override {
     cuda::sparse_gradient(Stream(runtime), batch, max_gradient, options);
+  }
+
+  void raise_late_error(const void* weights, Runtime& runtime) const override {
+    const Stream stream(runtime);
+    if (!stream.is_capturing()) check(cudaStreamSynchronize(stream.handle()), "finish its work");
+    raise_error_in(mailbox_of(weights));
   }
 
   void* address_of_host_memory(void* memory, Runtime& runtime) const override {

@@ -9,7 +9,8 @@ namespace tbe::cuda {
 // usable.
 class BoundsChecker {
  public:
-  BoundsChecker(const BoundsCheck& check, Scratch& scratch);
+  // Under kRaise, it throws the error of an earlier batch of these tables.
+  BoundsChecker(const BoundsCheck& check, const Batch& batch, Scratch& scratch);
 
   // Null if bad input is repaired in silence.
   [[nodiscard]] FaultTally* tally() const { return tally_; }
@@ -26,6 +27,7 @@ class BoundsChecker {
  private:
   BoundsCheck check_;
   FaultTally* tally_ = nullptr;
+  Mailbox* mailbox_ = nullptr;
 };
 
 }  // namespace tbe::cuda

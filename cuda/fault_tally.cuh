@@ -4,6 +4,7 @@
 
 #include "core/faults.h"
 #include "launch.cuh"
+#include "mailbox.cuh"
 
 namespace tbe::cuda {
 
@@ -20,25 +21,24 @@ __device__ __forceinline__ void count_fault(FaultTally* tally, int64_t number) {
   atomicMin(&tally->first_number, static_cast<unsigned long long>(number));
 }
 
-// Host memory into which a kernel drops a counter's first fault, for a later call to find.
-struct Mailbox {
-  Fault fault;
-  int is_full;
-};
+__device__ __forceinline__ bool has_faults(const FaultTally* tally) {
+  return tally != nullptr && tally->count != 0;
+}
 
 struct FaultReport {
   FaultTally* tally = nullptr;
-  int64_t* counter = nullptr;  // without these two, the host reads the tally
-  Mailbox* mailbox = nullptr;
+  Mailbox* mailbox = nullptr;  // without one, the host reads the tally
+  int64_t* counter = nullptr;  // with one, only the fault that makes it leave 0 is sent
 
   // For all threads of a kernel that runs after the counting. The first thread does the work.
   __device__ __forceinline__ void send(const BatchView& batch) const {
-    if (blockIdx.x != 0 || threadIdx.x != 0 || tally == nullptr || tally->count == 0) return;
+    if (blockIdx.x != 0 || threadIdx.x != 0 || !has_faults(tally)) return;
     find_fault(batch, static_cast<int64_t>(tally->first_number), tally->first);
-    if (counter == nullptr) return;
-    if (atomicAdd(reinterpret_cast<unsigned long long*>(counter), tally->count) != 0) return;
+    if (mailbox == nullptr) return;
+    auto* const count = reinterpret_cast<unsigned long long*>(counter);
+    if (count != nullptr && atomicAdd(count, tally->count) != 0) return;
     volatile int& is_full = mailbox->is_full;
-    if (is_full != 0) return;  // another module's warning is waiting; this one is only counted
+    if (is_full != 0) return;  // an earlier fault is still to be reported
     mailbox->fault = tally->first;
     __threadfence_system();
     is_full = 1;

@@ -141,10 +141,10 @@ void Grouper::sort(cudaStream_t stream) {
   groups_.values = values_[sorted];
 }
 
-void Grouper::run(const Stream& stream, const Scratch& scratch) {
+void Grouper::run(const Stream& stream, const Scratch& scratch, FaultTally* tally) {
   if (groups_.size == 0) return;
-  batch_.send(stream, scratch);
-  make_entries(stream, nullptr);
+  batch_.send(stream, scratch, tally);
+  make_entries(stream, tally);
   sort(stream.handle());
 }
 

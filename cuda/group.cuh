@@ -56,7 +56,7 @@ class Grouper {
   void sort(cudaStream_t stream);
 
   // All steps, for a backward that has no grouping from its forward.
-  void run(const Stream& stream, const Scratch& scratch);
+  void run(const Stream& stream, const Scratch& scratch, FaultTally* tally = nullptr);
 
  private:
   int call_sort(cudaStream_t stream);
@@ -73,6 +73,7 @@ class Grouper {
 struct EarlyGrouping final : Grouping {
   Scratch scratch;
   Grouper grouper;
+  FaultTally* tally = nullptr;  // of the lookup, if it checked the ids
   SideWork sorting;  // destroyed first, so that it is joined before the scratch is released
 
   EarlyGrouping(const Stream& stream, const Batch& batch)

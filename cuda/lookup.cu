@@ -10,7 +10,7 @@ void lookup(const Stream& stream, const Batch& batch, const ReadOptions& read,
             const BoundsCheck& check) {
   Scratch scratch;
   DeviceBatch on_device(batch, scratch);
-  BoundsChecker checker(check, scratch);
+  BoundsChecker checker(check, batch, scratch);
   Pooler pooler(batch, scratch);
   scratch.allocate(stream);
 
@@ -24,10 +24,11 @@ std::unique_ptr<Grouping> lookup_and_group(const Stream& stream, const Batch& ba
                                            const ReadOptions& read, const BoundsCheck& check,
                                            const SavedRate& rate) {
   auto early = std::make_unique<EarlyGrouping>(stream, batch);
-  BoundsChecker checker(check, early->scratch);
+  BoundsChecker checker(check, batch, early->scratch);
   Pooler pooler(batch, early->scratch);
   early->scratch.allocate(stream);
 
+  early->tally = checker.tally();
   Grouper& grouper = early->grouper;
   const BatchView& view = grouper.batch().view();
   grouper.batch().send(stream, early->scratch, checker.tally(), rate);

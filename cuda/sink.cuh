@@ -67,8 +67,9 @@ __global__ void __launch_bounds__(
       *reinterpret_cast<WindowMemory*>(reinterpret_cast<char*>(tbe_shared_memory) +
                                        ptrdiff_t{warp_in_block()} * shared_bytes_per_warp);
   const unsigned first = warp_index() * reduction.window;
+  const unsigned allowed = has_faults(reduction.tally) ? 0 : kFullWarp;
   const Run own = read_window(reduction, first, memory);
-  for (unsigned waiting = __ballot_sync(kFullWarp, own.terms != 0); waiting != 0;) {
+  for (unsigned waiting = allowed & __ballot_sync(kFullWarp, own.terms != 0); waiting != 0;) {
     const int32_t index = table_of(groups, __shfl_sync(kFullWarp, own.row, lowest_bit(waiting)));
     const int64_t first_key = groups.first_keys[index];
     Table table = groups.tables[index];
@@ -111,9 +112,10 @@ void sink_tables(const Stream& stream, const Batch& batch, const Reduction& redu
 // Launches a kernel for each Holding that the batch needs.
 template <class Sink>
 void sink_groups(const Stream& stream, const Batch& batch, const Groups& groups,
-                 const OutputGradient& gradient, const ChunkSums& sums, const Sink& sink) {
+                 const OutputGradient& gradient, const ChunkSums& sums, const Sink& sink,
+                 const FaultTally* tally = nullptr) {
   const Reduction reduction = {groups, gradient, sums,
-                               stream.items_per_warp(groups.size, 2, kWarpSize)};
+                               stream.items_per_warp(groups.size, 2, kWarpSize), tally};
   sink_tables<Holding::kOneRound>(stream, batch, reduction, sink);
   sink_tables<Holding::kTwoRounds>(stream, batch, reduction, sink);
   sink_tables<Holding::kStaged>(stream, batch, reduction, sink);

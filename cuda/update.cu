@@ -72,14 +72,15 @@ struct RuleSink {
 // block can see the wrong step.
 struct BeginStep {
   UpdateOptions options;
-  char* update;  // the Update of the options' rule
+  char* update;       // the Update of the options' rule
+  FaultTally* tally;  // if there is one, a batch with a fault does not count
 
   __device__ __forceinline__ void operator()() const {
     UpdateRules::visit(options.rule, [&](auto tag) {
       using Rule = typename decltype(tag)::Type;
       *reinterpret_cast<Update<Rule>*>(update) = Update<Rule>(options);
     });
-    ++*options.clock.updates;
+    if (!has_faults(tally)) ++*options.clock.updates;
   }
 };
 
@@ -94,13 +95,18 @@ void update(const Stream& stream, const Batch& batch, float max_gradient,
   Grouper& grouper = early != nullptr ? early->grouper : late.emplace(batch, scratch);
   ChunkSums sums;
   sums.reserve(grouper.groups(), scratch);
-  BeginStep begin_step = {options, nullptr};
+  BeginStep begin_step = {options, nullptr, nullptr};
+  if (options.skips_bad_batch && early != nullptr) {
+    begin_step.tally = early->tally;
+  } else if (options.skips_bad_batch && grouper.groups().size > 0) {
+    scratch.upload(std::vector<FaultTally>(1), &begin_step.tally);
+  }
   UpdateRules::visit(options.rule, [&](auto tag) {
     scratch.reserve(sizeof(Update<typename decltype(tag)::Type>), &begin_step.update);
   });
   scratch.allocate(stream);
 
-  early != nullptr ? early->sorting.join() : grouper.run(stream, scratch);
+  early != nullptr ? early->sorting.join() : grouper.run(stream, scratch, begin_step.tally);
   const OutputGradient gradient(batch, grouper.batch().output_stride(), max_gradient);
   sum_long_runs(stream, grouper.groups(), gradient, sums, begin_step);
   UpdateRules::visit(options.rule, [&](auto tag) {
@@ -108,7 +114,8 @@ void update(const Stream& stream, const Batch& batch, float max_gradient,
     with_type(batch.tables[0].weights.dtype, [&](auto type) {
       sink_groups(
           stream, batch, grouper.groups(), gradient, sums,
-          RuleSink<Rule, decltype(type)>{reinterpret_cast<const Update<Rule>*>(begin_step.update)});
+          RuleSink<Rule, decltype(type)>{reinterpret_cast<const Update<Rule>*>(begin_step.update)},
+          begin_step.tally);
     });
   });
 }

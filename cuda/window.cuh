@@ -10,7 +10,8 @@ struct Reduction {
   Groups groups;
   OutputGradient gradient;
   ChunkSums sums;
-  int window;  // up to 32 entries
+  int window;               // up to 32 entries
+  const FaultTally* tally;  // if there is one, a batch with a fault is skipped
 };
 
 struct alignas(16) Run {

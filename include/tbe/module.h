@@ -43,7 +43,7 @@ class TableBatchedEmbeddingBagsImpl final
   void set_learning_rate(double learning_rate);
 
   // The number of updates applied so far. Reading it waits for the GPU.
-  [[nodiscard]] int64_t optimizer_step() const { return step_.item<int64_t>(); }
+  [[nodiscard]] int64_t optimizer_step() const;
   void set_optimizer_step(int64_t step);
 
   // The bad indices and offsets that kWarning has counted. Waits for the GPU.
@@ -70,6 +70,7 @@ class TableBatchedEmbeddingBagsImpl final
   void reset() override;
   void register_tensors();
   void rehearse_step() const;
+  void raise_late_error() const;
   [[nodiscard]] c10::intrusive_ptr<detail::Lookup> prepare_lookup() const;
   [[nodiscard]] std::vector<int64_t> flat_batch_sizes(const ForwardOptions& options) const;
   [[nodiscard]] detail::NamedTensors saved_tensors() const;

@@ -61,6 +61,7 @@ struct UpdateOptions {
   double max_norm = 0;
   WeightDecayMode weight_decay_mode = WeightDecayMode::kNone;
   WeightDecay decay{};
+  bool skip_bad_batch = false;
 };
 
 struct PerSampleWeightsGradientOptions {
@@ -100,7 +101,7 @@ inline void update(const Layout& layout, const Bags& bags, const OutputGradient&
                   options.optimizer, options.parameters, options.learning_rate, options.step,
                   options.seed, options.max_norm, static_cast<int64_t>(options.weight_decay_mode),
                   options.decay.weight_decay, options.decay.start_iter, options.decay.lower_bound,
-                  /*row_ids=*/std::nullopt, /*grouping=*/std::nullopt);
+                  /*row_ids=*/std::nullopt, /*grouping=*/std::nullopt, options.skip_bad_batch);
 }
 
 // The gradient of the first buffer, seen as a matrix of `width` columns.

@@ -46,7 +46,7 @@ struct TableBatchedEmbeddingBagsOptions {
   PoolingMode pooling_mode = PoolingMode::kSum;
   at::ScalarType weights_dtype = at::kFloat;
   at::ScalarType output_dtype = at::kFloat;
-  BoundsCheckMode bounds_check_mode = BoundsCheckMode::kWarning;
+  BoundsCheckMode bounds_check_mode = BoundsCheckMode::kRaise;
   at::Device device = at::kCPU;
 };
 

@@ -5,21 +5,19 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _checks, _native
-from ._autograd import Lookup
 from ._cache_size import OVERFLOW_BYTES, CacheSize, Demand
 from ._enums import BoundsCheckMode, CacheAlgorithm
 from ._layout import Quantity, format_bytes
+from ._lookup import Lookup
 from ._row_layout import RowLayout
 from ._slots import NOT_CACHED, Slots, slot_bytes
 from ._specs import TableSpec
-
-_Result = TypeVar("_Result")
 
 _IGNORE = BoundsCheckMode.IGNORE.value
 
@@ -207,7 +205,7 @@ class Stay:
     def __init__(
         self, cache: RowCache, lookup: Lookup, trainable: bytes, pins: bool, writes: bool
     ) -> None:
-        self._cache = cache
+        self.cache = cache
         self._moves = cache.moves
         self._lookup = lookup
         self._trainable = trainable
@@ -216,36 +214,44 @@ class Stay:
         self._held: tuple[_native.Hold, Tensor] | None = None
 
     def forward(self, indices: Tensor, offsets: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
-        with self._cache:
-            self._cache.slots.follow_current_stream()
+        with self.cache:
+            self.cache.slots.follow_current_stream()
             hold, slots = self._acquire(indices, offsets, self._lookup.bounds_check_mode)
             output = run(slots)
-            self._cache.native.use(hold, self._trainable if self._writes else b"")
+            self.cache.native.use(hold, self._trainable if self._writes else b"")
         if self._pins:
             self._held = hold, slots
         if hold.faults > 0:
             counter = self._lookup.bounds_check_warning
+            assert counter is not None
             if int(counter.add_(hold.faults)) == hold.faults:
                 _checks.warn(hold.warning)
         return output
 
-    def backward(
-        self, indices: Tensor, offsets: Tensor, updates: bool, run: Callable[[Tensor], _Result]
-    ) -> _Result:
-        """Brings the rows back if they are not held, as in eval mode or a second backward."""
-        held, self._held = self._held, None
-        with self._cache:
-            if self._moves != self._cache.moves:
-                raise RuntimeError("the tables have moved, or were replaced, since this lookup")
-            self._cache.slots.follow_current_stream()
-            native = self._cache.native
-            if held is None or not native.is_current(held[0]) or updates > self._writes:
-                held = self._acquire(indices, offsets, _IGNORE)
-                native.use(held[0], self._trainable if updates else b"")
-            return run(held[1])
+    def require_same_tables(self) -> None:
+        if self._moves != self.cache.moves:
+            raise RuntimeError("the tables have moved, or were replaced, since this lookup")
+
+    def slots(self, indices: Tensor, offsets: Tensor, updates: bool) -> Tensor:
+        """For a backward, within the cache's ``with``. They are held until ``release()``.
+
+        Rows that are not held, as after a flush or in a second backward, are brought back.
+        """
+        self.require_same_tables()
+        self.cache.slots.follow_current_stream()
+        native, held = self.cache.native, self._held
+        if held is None or not native.is_current(held[0]) or updates > self._writes:
+            self._held = None
+            held = self._held = self._acquire(indices, offsets, _IGNORE)
+            native.use(held[0], self._trainable if updates else b"")
+            self._writes = updates
+        return held[1]
+
+    def release(self) -> None:
+        self._held = None
 
     def _acquire(self, indices: Tensor, offsets: Tensor, mode: int) -> tuple[_native.Hold, Tensor]:
-        hold = self._cache.acquire(indices, offsets, self._lookup.batch_sizes, mode)
+        hold = self.cache.acquire(indices, offsets, self._lookup.batch_sizes, mode)
         if indices.numel() == 0:
             return hold, indices
         slots = torch.frombuffer(hold, dtype=torch.int64)

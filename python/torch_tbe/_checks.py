@@ -2,6 +2,8 @@
 
 import math
 import operator
+import os
+import re
 import sys
 import warnings
 from typing import Any
@@ -32,6 +34,15 @@ def non_negative(value: Any, name: str, limit: float = math.inf) -> float:
     if not 0 <= result < limit:
         raise ValueError(f"{name} is {value!r}; allowed are the numbers in [0, {limit:g})")
     return result
+
+
+def local_path(value: object, name: str) -> str:
+    """``value`` as the path of a directory."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError(f"{name} is {value!r}; it must be the path of a directory")
+    if isinstance(value, str) and re.match(r"[A-Za-z][\w+.:-]*://", value):
+        raise ValueError(f"{name} is {value!r}, but a URL is not supported; give a path")
+    return os.path.realpath(value)
 
 
 def dense_tensor(value: Any, name: str) -> Tensor:

@@ -2,12 +2,28 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 if TYPE_CHECKING:
     from ._split_state import SplitState
+
+
+def _is_of_kind(value: object, kind: type[enum.Enum]) -> bool:
+    """Of ``kind``, or of FBGEMM's enum of that name. Its OptimType is an alias of EmbOptimType."""
+    return isinstance(value, enum.Enum) and type(value).__name__.endswith(kind.__name__)
+
+
+class _EqualToFbgemms(enum.Enum):
+    """An IntEnum needs no help with that."""
+
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (_is_of_kind(other, type(self)) and other.name == self.name)
+
+    def __hash__(self) -> int:
+        return hash(self._name_)
 
 
 class EmbeddingLocation(enum.IntEnum):
@@ -38,6 +54,7 @@ class BoundsCheckMode(enum.IntEnum):
     V2_IGNORE = 4
     V2_WARNING = 5
     V2_FATAL = 6
+    RAISE = 7  # not in FBGEMM
 
 
 class WeightDecayMode(enum.IntEnum):
@@ -49,12 +66,12 @@ class WeightDecayMode(enum.IntEnum):
     DECOUPLE_GLOBAL = 5
 
 
-class CacheAlgorithm(enum.Enum):
+class CacheAlgorithm(_EqualToFbgemms):
     LRU = 0
     LFU = 1
 
 
-class OptimType(enum.Enum):
+class OptimType(_EqualToFbgemms):
     EXACT_SGD = "exact_sgd"
     EXACT_ADAGRAD = "exact_adagrad"
     EXACT_ROWWISE_ADAGRAD = "exact_row_wise_adagrad"
@@ -122,7 +139,7 @@ class OptimType(enum.Enum):
         return _declarations.splits(states, embedding_specs, enable_optimizer_offloading)
 
 
-class SparseType(enum.Enum):
+class SparseType(_EqualToFbgemms):
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
@@ -157,10 +174,9 @@ _Enum = TypeVar("_Enum", bound=enum.Enum)
 def as_member(kind: type[_Enum], value: object, argument: str) -> _Enum:
     """Takes a member of ``kind``, a member of FBGEMM's enum of that name, or a member's value."""
     if isinstance(value, enum.Enum):
-        # FBGEMM's OptimType is an alias of EmbOptimType.
-        if type(value).__name__.endswith(kind.__name__) and value.name in kind.__members__:
+        if _is_of_kind(value, kind) and value.name in kind.__members__:
             return kind[value.name]
-    elif isinstance(value, int | str) and not isinstance(value, bool):
+    elif isinstance(value, Integral | str) and not isinstance(value, bool):
         for member in kind:
             if member.value == value:
                 return member

@@ -1,5 +1,6 @@
 """FBGEMM's arguments for features that do not exist here. docs/migrating.md lists them."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,8 +22,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "enable_raw_embedding_streaming": False,
     "is_qr_tbe": False,
     "preallocated_host_buffers": None,
-    "hash_zch_identities": None,
-    "hash_zch_runtime_meta": None,
     "vbe_output": None,
     "vbe_output_offsets": None,
 }
@@ -33,5 +32,16 @@ def refuse_unsupported(
 ) -> None:
     for name, default in defaults.items():
         value = arguments.get(name, default)
-        if value is not None and (default is None or value != default):
+        if not _is_unset(value) and (default is None or value != default):
             raise ValueError(f"{name} is not supported; leave it at its default, {default}")
+
+
+def _is_unset(value: Any) -> bool:
+    """None, or one of FBGEMM's configuration objects that has all its defaults."""
+    if not dataclasses.is_dataclass(value):
+        return value is None
+    return all(
+        getattr(value, field.name)
+        == (field.default_factory() if callable(field.default_factory) else field.default)
+        for field in dataclasses.fields(value)
+    )

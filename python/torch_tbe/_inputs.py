@@ -18,8 +18,8 @@ def pack_bags(
     """Returns the int64 ``indices`` and ``offsets`` of a batch given feature by feature.
 
     A feature is a tensor ``[batch]`` of single ids, a tensor ``[batch, length]``, or a list with
-    an id, or a list or tensor of ids, for each bag. In a ``[batch, length]`` tensor, -1 fills up
-    short bags and is dropped, so that it does not count in a mean.
+    an id, or a list or tensor of ids, for each bag. In a row of the matrix and in a bag's list,
+    -1 fills up a short bag and is dropped, so that it does not count in a mean.
 
     Features must have equally many bags, unless ``variable_batch_size`` is set.
     """
@@ -54,7 +54,13 @@ def _ids_and_lengths(name: str, bags: Bags) -> tuple[Tensor, Tensor]:
     if ids.dim() != 1:
         raise ValueError(f"{name} is nested too deeply; each bag must be a flat list of ids")
     lengths = torch.tensor([len(bag) for bag in lists], dtype=torch.int64, device="cpu")
-    return _as_ids(name, ids), lengths
+    ids = _as_ids(name, ids)
+    if not (ids == -1).any():
+        return ids, lengths
+    is_list = torch.tensor([isinstance(bag, Sequence) for bag in plain], device="cpu")
+    bags_of_ids = torch.repeat_interleave(lengths)
+    stays = (ids != -1) | ~is_list[bags_of_ids]
+    return ids[stays], bags_of_ids[stays].bincount(minlength=len(lengths))
 
 
 def _as_ids(name: str, ids: Tensor) -> Tensor:

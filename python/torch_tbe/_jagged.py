@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 BatchSizes = Sequence[Sequence[int]]
@@ -28,10 +29,36 @@ def read_keyed_jagged(
 
 
 def require_keys(batch: Any, feature_table_map: Sequence[int], names: Sequence[str] | None) -> None:
-    """Keys go to features by position. Keys that are the tables' names must be in that order."""
+    """Keys go to features by position. A key that is a table's name must go to that table."""
     keys = list(batch.keys())
     if len(keys) != len(feature_table_map):
         raise ValueError(f"the keys are {keys}, but there are {len(feature_table_map)} features")
-    wanted = keys if names is None else [names[table] for table in feature_table_map]
-    if keys != wanted and sorted(keys) == sorted(wanted):
-        raise ValueError(f"the keys are {keys}, but the features are in the order {wanted}")
+    for feature, (key, table) in enumerate(zip(keys, feature_table_map, strict=True)):
+        if names is not None and key != names[table] and key in names:
+            raise ValueError(
+                f"the keys are {keys}, but the features are in the order "
+                f"{[names[each] for each in feature_table_map]}: key {key!r} at position {feature} "
+                f"would read table {names[table]!r}; reorder them with permute()"
+            )
+
+
+def restore_duplicates(output: Tensor, batch: Any, dims: Sequence[int]) -> Tensor:
+    """A row for each sample, if the batch lists equal bags once and has ``inverse_indices``.
+
+    ``dims`` has an entry for each key.
+    """
+    if (inverse := batch.inverse_indices_or_none()) is None:
+        return output
+    if not batch.variable_stride_per_key():
+        raise ValueError("inverse_indices needs stride_per_key_per_rank, and so SUM or MEAN")
+    keys, bags_of_samples = inverse
+    sizes = batch.stride_per_key_per_rank()
+    features, ranks = range(len(dims)), range(len(sizes[0]))
+    blocks = output.split([sizes[f][rank] * dims[f] for rank in ranks for f in features])
+    columns = []
+    for feature, key in enumerate(batch.keys()):
+        if key not in keys:
+            raise ValueError(f"inverse_indices has the keys {keys}, and lacks {key!r}")
+        bags = torch.cat(blocks[feature :: len(dims)]).view(sum(sizes[feature]), dims[feature])
+        columns.append(bags.index_select(0, bags_of_samples[keys.index(key)]))
+    return torch.cat(columns, 1)

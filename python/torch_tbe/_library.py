@@ -16,6 +16,7 @@ _HOST = torch.device("cpu")
 lookup = torch.ops.tbe.lookup.default
 lookup_and_group = torch.ops._tbe.lookup_and_group.default
 device_view = torch.ops._tbe.device_view.default
+raise_late_error = torch.ops._tbe.raise_late_error.default
 update = torch.ops.tbe.update.default
 sparse_gradient = torch.ops.tbe.sparse_gradient.default
 per_sample_weights_gradient = torch.ops.tbe.per_sample_weights_gradient.default
@@ -30,6 +31,10 @@ def build_info() -> dict[str, Any]:
 def emulates_cuda() -> bool:
     """Whether the CUDA source serves CPU tensors, which must then be treated as a GPU's are."""
     return bool(build_info()["backend"] == "cuda-emulated")
+
+
+def runs_cuda_source(tensor: Tensor) -> bool:
+    return tensor.is_cuda or (tensor.is_cpu and emulates_cuda())
 
 
 def _named(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -90,10 +95,3 @@ torch.library.register_fake(lookup_and_group, _fake_lookup_and_group)
 torch.library.register_fake(update, _fake_update)
 torch.library.register_fake(sparse_gradient, _fake_sparse_gradient)
 torch.library.register_fake(per_sample_weights_gradient, _fake_per_sample_weights_gradient)
-
-# A clone that the compiler can neither drop nor put off until backward: it claims to write
-# ``witness``, which the lookup takes next.
-_private_ops = torch.library.Library("_tbe", "FRAGMENT")
-_private_ops.define("snapshot(Tensor value, Tensor(a!) witness) -> Tensor")
-_private_ops.impl("snapshot", lambda value, witness: value.clone(), "CompositeExplicitAutograd")
-snapshot = torch.ops._tbe.snapshot.default

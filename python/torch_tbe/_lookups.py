@@ -4,15 +4,18 @@ import itertools
 import operator
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
+from torch.nn.parallel import DistributedDataParallel
 
-from . import _checks
-from ._autograd import FusedLookup, Lookup, UnfusedLookup
+from . import _checks, _parameters
+from ._autograd import FusedLookup, UnfusedLookup
 from ._cache import RowCache
+from ._compiled import CompiledLookup, with_constants
 from ._enums import (
     SPARSE_TYPES,
     BoundsCheckMode,
@@ -22,11 +25,21 @@ from ._enums import (
     WeightDecayMode,
 )
 from ._fbgemm_arguments import refuse_unsupported
-from ._jagged import BatchSizes, is_keyed_jagged, read_keyed_jagged, require_keys
+from ._jagged import (
+    BatchSizes,
+    is_keyed_jagged,
+    read_keyed_jagged,
+    require_keys,
+    restore_duplicates,
+)
 from ._layout import WEIGHTS, Quantity, description, prefer_huge_pages
-from ._optimizer import MAX_STEP
+from ._lookup import Lookup
+from ._optimizer import MAX_STEP, RuleArguments
 from ._options import Options
 from ._specs import TableSpec, move_specs
+from ._uncompiled import uncompiled
+from ._updater import Updater, why_no_update
+from ._wrappers import KnowsItsWrappers, Replicas, refuse_replicas
 
 _Self = TypeVar("_Self", bound="Lookups")
 
@@ -57,7 +70,7 @@ def effect_of(
     return probes[0].device, probes[0].dtype if is_cast else output_dtype
 
 
-class Lookups(nn.Module):
+class Lookups(KnowsItsWrappers):
     learning_rate_tensor: Tensor
     iter: Tensor
     seed: Tensor
@@ -77,11 +90,16 @@ class Lookups(nn.Module):
         self.stochastic_rounding = options.stochastic_rounding
         self._output_dtype = options.output_dtype
         self._pooling_mode = options.pooling_mode.value
-        self._bounds_check_mode = options.bounds_check_mode.value
+        self._bounds_check_mode = options.bounds_check_mode
         self._max_gradient = options.max_gradient
         self._config = options.config
         self._is_fused = options.config.type != OptimType.NONE
-        self._learning_rate = options.learning_rate
+        # A sparse gradient waits for the device anyway, so its lookup can raise at once.
+        raises_at_once = options.bounds_check_mode == BoundsCheckMode.RAISE and not self._is_fused
+        self._bounds_check = int(
+            BoundsCheckMode.FATAL if raises_at_once else self._bounds_check_mode
+        )
+        self._updater = Updater()
         self._weights = Quantity(WEIGHTS, options.weights_dtype)
         self._quantities = [self._weights, *options.config.states]
         self._feature_tables = description(self.feature_table_map)
@@ -96,6 +114,7 @@ class Lookups(nn.Module):
         if self._is_fused:
             # Autograd calls a backward only on the way to something that requires a gradient.
             self.placeholder_autograd_tensor = nn.Parameter(torch.empty(0, device=device))
+            _parameters.give_role(self.placeholder_autograd_tensor, _parameters.ANCHOR)
         for name, dtype in _SCALARS.items():
             scalar = torch.empty(1, dtype=dtype, device=device)
             self.register_buffer(name, scalar, persistent=name != "bounds_check_warning")
@@ -103,7 +122,6 @@ class Lookups(nn.Module):
         self._reset_scalars()
 
     def _reset_scalars(self) -> None:
-        self.learning_rate_tensor.fill_(self._learning_rate)
         self.seed.copy_(self._first_seed)
         self.iter.zero_()
         self.bounds_check_warning.zero_()
@@ -116,52 +134,88 @@ class Lookups(nn.Module):
         feature_requires_grad: Tensor | None = None,
         batch_size_per_feature_per_rank: BatchSizes | None = None,
         total_unique_indices: int | None = None,
-        hash_zch_identities: None = None,
-        hash_zch_runtime_meta: None = None,
+        hash_zch_identities: Tensor | None = None,
+        hash_zch_runtime_meta: Tensor | None = None,
         vbe_output: None = None,
         vbe_output_offsets: None = None,
     ) -> Tensor:
         """Looks up ``indices`` and pools each bag. The output's backward updates the tables."""
-        if not (
-            hash_zch_identities is hash_zch_runtime_meta is vbe_output is vbe_output_offsets is None
-        ):
+        if not (vbe_output is vbe_output_offsets is None):
             refuse_unsupported(locals())
-        sizes = batch_size_per_feature_per_rank
+        sizes, jagged = batch_size_per_feature_per_rank, None
         if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
+            jagged = indices
             indices, offsets, per_sample_weights, sizes = self._read_jagged(
                 indices, offsets, per_sample_weights, sizes
             )
-        if torch.compiler.is_dynamo_compiling():
-            if self._has_cache:
-                return self._forward_uncompiled(
-                    indices, offsets, per_sample_weights, feature_requires_grad, sizes
-                )
-            lookup = self._lookup(indices, offsets, sizes).with_constants()
-        else:
-            lookup = self._lookup(indices, offsets, sizes)
-            if self._has_cache:
-                lookup = self._through_cache(lookup)
         if feature_requires_grad is not None:
             feature_requires_grad = self._feature_flags(feature_requires_grad)
-        arguments = (lookup, indices, offsets, per_sample_weights, feature_requires_grad)
+        is_traced = torch.compiler.is_dynamo_compiling() and not self._has_cache
+        # A sparse gradient cannot come out of a compiled graph.
+        if is_traced and (self._is_fused or not torch.is_grad_enabled() or _is_exporting()):
+            run = self._forward_compiled
+        else:
+            run = self._forward_eager
+        output = run(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
+        if jagged is None:
+            return output
+        return restore_duplicates(output, jagged, self._feature_dims)
+
+    def _forward_compiled(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        sample_weights: Tensor | None,
+        wanted: Tensor | None,
+        sizes: BatchSizes | None,
+    ) -> Tensor:
+        lookup = with_constants(self._lookup(indices, offsets, sizes, self._config.for_reading))
+        if not torch.is_grad_enabled() or _is_exporting():
+            return lookup.run(indices, offsets, sample_weights)
+        anchor = self.placeholder_autograd_tensor if self._any_trainable else None
+        key, rule = self._updater.key, self._config.packed
+        output: Tensor = CompiledLookup.apply(
+            lookup, indices, offsets, sample_weights, wanted, key, anchor, rule
+        )
+        return output
+
+    @uncompiled
+    def _forward_eager(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        sample_weights: Tensor | None,
+        wanted: Tensor | None,
+        sizes: BatchSizes | None,
+    ) -> Tensor:
+        lookup = self._lookup(indices, offsets, sizes)
+        if self._has_cache:
+            lookup = self._through_cache(lookup)
+        arguments = (lookup, indices, offsets, sample_weights, wanted, self._updater)
+        anchor = self._parameters.get("placeholder_autograd_tensor")
         try:
             if not torch.is_grad_enabled() or _is_exporting():
-                return lookup.run(indices, offsets, per_sample_weights)
+                return lookup.run(indices, offsets, sample_weights)
             if not self._any_trainable:
                 output: Tensor = FusedLookup.apply(*arguments, None)
             elif self._is_fused:
-                anchor = self._parameters["placeholder_autograd_tensor"]
                 output = FusedLookup.apply(*arguments, anchor)
             else:
-                output = UnfusedLookup.apply(*arguments, self._gradient_tables, *lookup.buffers)
+                targets = self._gradient_tables
+                output = UnfusedLookup.apply(*arguments, anchor, targets, *lookup.buffers)
         except (ValueError, RuntimeError) as error:
             self._name_tables_in(error)
             raise
         return output
 
-    @_disable_dynamo  # torch.compiler.disable would import the compiler, which takes seconds
-    def _forward_uncompiled(self, *arguments: Any) -> Tensor:
-        return Lookups.forward(self, *arguments)
+    def _replicated_by(self, wrapper: DistributedDataParallel, prefix: str) -> None:
+        self._updater.require_no_replicas = Replicas(wrapper).refuse
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP sets this on every module that it takes over.
+        if name == "_is_fsdp_managed_module" and value and dist.get_world_size() > 1:
+            self._updater.require_no_replicas = partial(refuse_replicas, "FSDP")
+        super().__setattr__(name, value)
 
     def _row_cache(self) -> RowCache:
         """For a subclass that sets ``_has_cache``."""
@@ -176,6 +230,7 @@ class Lookups(nn.Module):
         pins = self.training and torch.is_grad_enabled()
         return self._row_cache().redirect(lookup, pins, pins and anchor.requires_grad)
 
+    @uncompiled
     def _prefetch(self, indices: Tensor, offsets: Tensor | None, sizes: BatchSizes | None) -> None:
         if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
             indices, offsets, _, sizes = self._read_jagged(indices, offsets, None, sizes)
@@ -194,7 +249,13 @@ class Lookups(nn.Module):
         require_keys(batch, self.feature_table_map, self.table_names)
         return read_keyed_jagged(batch, weights, sizes)
 
-    def _lookup(self, indices: Tensor, offsets: Tensor, sizes: BatchSizes | None) -> Lookup:
+    def _lookup(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        sizes: BatchSizes | None,
+        rule: RuleArguments | None = None,
+    ) -> Lookup:
         batch_sizes: list[int] = []
         if sizes is not None:
             try:
@@ -226,13 +287,14 @@ class Lookups(nn.Module):
             self._pooling_mode,
             shape,
             self._output_dtype,
-            self._bounds_check_mode,
+            self._bounds_check,
             scalars["bounds_check_warning"],
-            self._config.in_training if self.training else self._config.in_eval,
+            self._config.arguments if rule is None else rule,
             scalars["learning_rate_tensor"],
             scalars["iter"],
             scalars["seed"] if self.stochastic_rounding else None,
             self._max_gradient,
+            why_no_update(self.training),
         )
 
     def _feature_flags(self, flags: Tensor) -> Tensor:
@@ -285,7 +347,7 @@ class Lookups(nn.Module):
 
     @property
     def bounds_check_mode(self) -> BoundsCheckMode:
-        return BoundsCheckMode(self._bounds_check_mode)
+        return self._bounds_check_mode
 
     @property
     def weights_precision(self) -> SparseType:

@@ -1,6 +1,9 @@
 """MANAGED and MANAGED_CACHING tables: in host memory, which a GPU addresses directly."""
 
+import contextlib
 import math
+import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -41,6 +44,7 @@ class ManagedCache(RowCache):
     def __init__(
         self, options: CacheOptions, buffers: Mapping[str, Any], device: torch.device
     ) -> None:
+        self._was_emptied = True
         self._store = _native.ArrayStore()
         super().__init__(options, self._store, [], device)
         self._buffers = buffers
@@ -49,11 +53,29 @@ class ManagedCache(RowCache):
         )
         self._bound: dict[str, Tensor] = {}
         self._addresses: list[int] = []
-        self._was_emptied = False
+        self._guards: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> None:
+        """The buffers are TableViews, which would empty the cache whenever it used them."""
+        as_plain_tensors = torch._C.DisableTorchFunctionSubclass()
+        with contextlib.ExitStack() as unless_entered:
+            unless_entered.enter_context(as_plain_tensors)
+            super().__enter__()
+            self._guards.append(unless_entered.pop_all())
+
+    def __exit__(self, *error: object) -> None:
+        with self._guards.pop():
+            super().__exit__(*error)
+
+    def __del__(self) -> None:
+        """Views of the buffers may outlive their module."""
+        if not self._was_emptied and os.getpid() == self._process and not sys.is_finalizing():
+            self.empty()
 
     def empty(self) -> None:
-        super().empty()
-        self._was_emptied = True
+        if not self._was_emptied:
+            super().empty()
+            self._was_emptied = True
 
     def _prepare(self) -> None:
         if self._was_emptied and self._device.type == "cuda":

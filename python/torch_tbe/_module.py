@@ -21,7 +21,7 @@ from ._enums import (
 from ._fbgemm_arguments import refuse_unsupported
 from ._layout import format_bytes
 from ._optimizer import GlobalWeightDecayDefinition
-from ._options import DEFAULT_LEARNING_RATE, read_options
+from ._options import read_options
 from ._sparse import split_gradients
 from ._split_state import SplitState
 from ._storage import TableStorage
@@ -53,12 +53,12 @@ class TableBatchedEmbeddingBags(TableStorage):
         record_cache_metrics: None = None,
         gather_uvm_cache_stats: bool | None = False,
         stochastic_rounding: bool = True,
-        gradient_clipping: bool = False,
-        max_gradient: float = 1.0,
+        gradient_clipping: bool | None = None,
+        max_gradient: float | None = None,
         max_norm: float = 0.0,
-        learning_rate: float = DEFAULT_LEARNING_RATE,
+        learning_rate: float | None = None,
         eps: float = 1e-8,
-        momentum: float = 0.9,
+        momentum: float | None = None,
         weight_decay: float = 0.0,
         weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
         ar_alpha: float = 0.0,
@@ -67,13 +67,13 @@ class TableBatchedEmbeddingBags(TableStorage):
         eta: float = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
-        ensemble_mode: None = None,
-        emainplace_mode: None = None,
-        counter_based_regularization: None = None,
-        cowclip_regularization: None = None,
+        ensemble_mode: object = None,
+        emainplace_mode: object = None,
+        counter_based_regularization: object = None,
+        cowclip_regularization: object = None,
         pooling_mode: PoolingMode = PoolingMode.SUM,
         device: torch.device | str | int | None = None,
-        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.RAISE,
         uvm_non_rowwise_momentum: bool = False,
         use_experimental_tbe: bool = False,
         prefetch_pipeline: bool = False,
@@ -83,7 +83,7 @@ class TableBatchedEmbeddingBags(TableStorage):
         multipass_prefetch_config: object = None,
         global_weight_decay: GlobalWeightDecayDefinition | None = None,
         uvm_host_mapped: bool = False,
-        extra_optimizer_config: None = None,
+        extra_optimizer_config: object = None,
         tbe_input_multiplexer_config: None = None,
         embedding_table_index_type: torch.dtype = torch.int64,
         embedding_table_offset_type: torch.dtype = torch.int64,
@@ -190,7 +190,7 @@ class TableBatchedEmbeddingBags(TableStorage):
         self._prefetch(indices, offsets, batch_size_per_feature_per_rank)
 
     def flush(self) -> None:
-        """Writes the cache back and empties it, so that views kept from before are current."""
+        """Writes the cache back and empties it."""
         self._settle_buffers()
 
     def reset_cache_states(self) -> None:
@@ -221,7 +221,7 @@ class TableBatchedEmbeddingBags(TableStorage):
     def to_embedding_bags(self) -> nn.ModuleList:
         """A frozen ``nn.EmbeddingBag`` for each feature, with a copy of its up-to-date rows."""
         device = self.current_device
-        weights = [view.to(device, copy=True) for view in self.split_embedding_weights()]
+        weights = [view.to(device, copy=True) for view in self._views(self._weights)]
         if self._owes_decay():
             for rows, steps in zip(weights, self._views(self._config.states[-1]), strict=True):
                 self._settle_decay(rows, steps.to(device, copy=True), None)

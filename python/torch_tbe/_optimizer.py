@@ -1,15 +1,18 @@
 """An update rule with its hyper-parameters, validated."""
 
 import math
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from . import _checks
 from ._enums import OptimType, WeightDecayMode, as_member, float_dtype
-from ._layout import PREV_ITER, Quantity
+from ._layout import PREV_ITER, Quantity, description
+from ._rows import Decay
 from ._rules import rule_of
 
 MAX_STEP = 2**62
@@ -26,6 +29,22 @@ HYPER_PARAMETERS = {
     "max_norm": 0.0,
 }
 DEFAULTS = HYPER_PARAMETERS | {"start_iter": 0, "lower_bound": 0.0}
+
+# These only tune a rule. Each of the others asks for an effect, and is refused if it has none.
+_CONSTANTS = ("eps", "eta", "beta1", "beta2")
+
+_PACKED = "dqdqd"  # the fields of RuleArguments from max_norm on
+
+
+def learning_rate_of(group: Mapping[str, Any], value: Any) -> float:
+    """``value`` as the rate of a parameter group.
+
+    Torch's linear schedules end below zero, by rounding or by running one step past their end. So
+    in a group that has a scheduler, a negative rate is zero.
+    """
+    if "initial_lr" in group and isinstance(value, float | Tensor) and value < 0:
+        return 0.0
+    return _checks.non_negative(value, "learning_rate")
 
 
 @dataclass(frozen=True)
@@ -47,6 +66,20 @@ class RuleArguments(NamedTuple):
     start_iter: int
     lower_bound: float
 
+    def pack(self) -> Tensor:
+        """All the numbers as the bits of one tensor."""
+        numbers = struct.pack(f"{_PACKED}{len(self.parameters)}d", *self[2:], *self.parameters)
+        return description(struct.unpack(f"{len(numbers) // 8}q", numbers))
+
+    @classmethod
+    def unpack(cls, optimizer: str, packed: Tensor) -> "RuleArguments":
+        count, numbers = (
+            len(packed) - len(_PACKED),
+            struct.pack(f"{len(packed)}q", *packed.tolist()),
+        )
+        values = struct.unpack(f"{_PACKED}{count}d", numbers)
+        return cls(optimizer, values[len(_PACKED) :], *values[: len(_PACKED)])
+
 
 class OptimizerConfig:
     def __init__(
@@ -56,7 +89,7 @@ class OptimizerConfig:
         global_weight_decay: Any,
         state_dtypes: Mapping[str, object] | None,
         initial_accumulator_value: float,
-        values: Mapping[str, float],
+        values: Mapping[str, float | None],
     ) -> None:
         self.type = as_member(OptimType, optimizer, "optimizer")
         self.rule = rule_of(self.type)
@@ -76,7 +109,7 @@ class OptimizerConfig:
                 "start_iter": global_weight_decay.start_iter,
                 "lower_bound": global_weight_decay.lower_bound,
             }
-        self.set(values)
+        self.set({name: value for name, value in values.items() if value is not None})
 
     @property
     def tunable(self) -> dict[str, float]:
@@ -84,20 +117,30 @@ class OptimizerConfig:
         names = [*self.rule.parameter_limits, "weight_decay", "max_norm"]
         return {name: self.values[name] for name in names}
 
-    def check_group(self, group: Mapping[str, Any]) -> None:
-        """Raises ValueError unless the values of a saved parameter group can be set."""
-        _checks.non_negative(group["lr"], "lr")
-        for name in group.keys() & self.values:
-            self._check(name, group[name])
+    @property
+    def global_decay(self) -> Decay | None:
+        return Decay(*map(self.values.__getitem__, Decay._fields)) if self.decays_globally else None
+
+    def read_group(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """A saved parameter group, less the values that had no effect. Raises if one is bad."""
+        checked = {name: self._check(name, group[name]) for name in group.keys() & self.values}
+        rate = {"lr": learning_rate_of(group, group["lr"])}
+        return {
+            k: v for k, v in group.items() if k not in checked or not self._why_unused(k)
+        } | rate
 
     def set(self, values: Mapping[str, float]) -> None:
         """Changes all the given hyper-parameters or, if one is bad, none."""
         checked = {name: self._check(name, value) for name, value in values.items()}
-        for name, value in checked.items():
-            if value != self.values[name] and (reason := self._why_unused(name)):
-                _checks.warn(f"{name}={value} has no effect: {reason}")
+        unused = {name: reason for name in checked if (reason := self._why_unused(name))}
+        for name, reason in unused.items():
+            if name not in _CONSTANTS and checked[name] != 0:
+                raise ValueError(f"{name}={checked[name]} would have no effect: {reason}")
+        for name, reason in unused.items():
+            if name in _CONSTANTS and checked[name] != self.values[name]:
+                _checks.warn(f"{name}={checked[name]} has no effect: {reason}")
         self.values |= checked
-        self.in_training = RuleArguments(
+        arguments = RuleArguments(
             self.type.value,
             tuple(self.values[name] for name in self.rule.parameter_limits),
             self.values["max_norm"],
@@ -106,8 +149,10 @@ class OptimizerConfig:
             self.values["start_iter"],
             self.values["lower_bound"],
         )
-        eval_mode = WeightDecayMode.DECOUPLE if self.decays_globally else self.decay_mode
-        self.in_eval = self.in_training._replace(weight_decay_mode=eval_mode.value)
+        # A compiled graph takes `packed` as an input. It bakes in only what a lookup reads.
+        self.arguments, self.packed = arguments, arguments.pack()
+        decay = arguments.weight_decay if self.decays_globally else 0.0
+        self.for_reading = arguments._replace(parameters=(), max_norm=0.0, weight_decay=decay)
 
     def _check(self, name: str, value: Any) -> float:
         if name not in DEFAULTS:
@@ -126,9 +171,16 @@ class OptimizerConfig:
             return None if self.decays_globally else "weight_decay_mode is not DECOUPLE_GLOBAL"
         if name == "weight_decay":
             is_used = self.rule.decay_in_formula or self.decay_mode != WeightDecayMode.NONE
-            return None if is_used else "weight_decay_mode is NONE"
+            return None if is_used else self._how_to_decay()
         is_used = name == "max_norm" or name in self.rule.parameter_limits
-        return None if is_used else f"optimizer {self.type.name} does not use it"
+        return None if is_used else f"optimizer {self.type.name} does not use it; leave it out"
+
+    def _how_to_decay(self) -> str:
+        if self.type == OptimType.NONE:
+            return "the optimizer is NONE; give it to the SparseOptimizer"
+        return (
+            "weight_decay_mode is NONE; add weight_decay_mode=WeightDecayMode.L2, as torch decays"
+        )
 
     def _declare_states(self, dtypes: Mapping[str, object], accumulator: float) -> list[Quantity]:
         names = [state.name for state in self.rule.states]

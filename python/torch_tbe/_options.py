@@ -30,6 +30,7 @@ class Options(NamedTuple):
     bounds_check_mode: BoundsCheckMode
     config: OptimizerConfig
     learning_rate: float
+    is_rate_given: bool
     stochastic_rounding: bool
     max_gradient: float | None
     optimizer_key: str | None
@@ -43,18 +44,18 @@ def read_options(
     weights_precision: object = SparseType.FP32,
     output_dtype: object = SparseType.FP32,
     pooling_mode: object = PoolingMode.SUM,
-    bounds_check_mode: object = BoundsCheckMode.WARNING,
+    bounds_check_mode: object = BoundsCheckMode.RAISE,
     optimizer: object = OptimType.EXACT_SGD,
-    learning_rate: float = DEFAULT_LEARNING_RATE,
+    learning_rate: float | None = None,
     stochastic_rounding: bool = True,
-    gradient_clipping: bool = False,
-    max_gradient: float = 1.0,
+    gradient_clipping: bool | None = None,
+    max_gradient: float | None = None,
     weight_decay_mode: object = WeightDecayMode.NONE,
     global_weight_decay: Any = None,
     optimizer_state_dtypes: Mapping[str, object] | None = None,
     initial_accumulator_value: float = 0.0,
     optimizer_key: str | None = None,
-    **hyper_parameters: float,
+    **hyper_parameters: float | None,
 ) -> Options:
     for name in hyper_parameters.keys() - HYPER_PARAMETERS:
         parameters = inspect.signature(read_options).parameters.values()
@@ -63,9 +64,6 @@ def read_options(
     pooling = as_member(PoolingMode, pooling_mode, "pooling_mode")
     if pooling == PoolingMode.NONE:
         _specs.require_equal_dims(specs)
-    max_gradient = _checks.non_negative(max_gradient, "max_gradient")
-    if max_gradient != 1 and not gradient_clipping:
-        _checks.warn(f"max_gradient={max_gradient} has no effect: gradient_clipping is off")
     config = OptimizerConfig(
         optimizer,
         weight_decay_mode,
@@ -74,7 +72,10 @@ def read_options(
         initial_accumulator_value,
         hyper_parameters,
     )
-    learning_rate = _checks.non_negative(learning_rate, "learning_rate")
+    is_rate_given = learning_rate is not None
+    learning_rate = _checks.non_negative(
+        learning_rate if is_rate_given else DEFAULT_LEARNING_RATE, "learning_rate"
+    )
     if config.type == OptimType.NONE and learning_rate != DEFAULT_LEARNING_RATE:
         _checks.warn(f"learning_rate={learning_rate} has no effect: the optimizer is NONE")
     if not (optimizer_key is None or isinstance(optimizer_key, str)):
@@ -88,7 +89,16 @@ def read_options(
         as_member(BoundsCheckMode, bounds_check_mode, "bounds_check_mode"),
         config,
         learning_rate,
+        is_rate_given,
         bool(stochastic_rounding),
-        max_gradient if gradient_clipping else None,
+        _read_clipping(gradient_clipping, max_gradient),
         optimizer_key,
     )
+
+
+def _read_clipping(is_on: bool | None, max_gradient: float | None) -> float | None:
+    """The limit, if there is one. FBGEMM's defaults, False and 1, say that there is not."""
+    limit = 1.0 if max_gradient is None else _checks.non_negative(max_gradient, "max_gradient")
+    if max_gradient is not None and not is_on and (is_on is None or limit != 1):
+        raise ValueError(f"max_gradient={limit} would have no effect; add gradient_clipping=True")
+    return limit if is_on else None

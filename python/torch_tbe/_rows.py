@@ -1,14 +1,22 @@
 """Changes to stored rows outside a training step."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _checks, _native
-from ._optimizer import RuleArguments
 
 _ELEMENTS_AT_ONCE = 1 << 22
+
+
+class Decay(NamedTuple):
+    """The hyper-parameters of global weight decay."""
+
+    weight_decay: float
+    start_iter: int
+    lower_bound: float
 
 
 def apply_pending_decay(
@@ -16,7 +24,7 @@ def apply_pending_decay(
     prev_iter: Tensor,
     updates: int,
     learning_rate: float,
-    rule: RuleArguments,
+    rule: Decay,
     seed: int | None,
     ids: Tensor | None = None,
 ) -> None:

@@ -26,18 +26,6 @@ def coalesced_matrix(rows: Tensor, values: Tensor, shape: Sequence[int]) -> Tens
     return matrix
 
 
-def keep_coalesced(weights: Tensor) -> None:
-    """A hook for after accumulation, which forgets that a gradient is coalesced or undoes it."""
-    gradient = weights.grad
-    if gradient is None or not gradient.is_sparse or gradient.is_coalesced():
-        return
-    entries = gradient._indices()[0]
-    if bool((entries[1:] > entries[:-1]).all()):
-        gradient._coalesced_(True)
-    else:
-        weights.grad = gradient.coalesce()
-
-
 class RowGradients(NamedTuple):
     """The gradient of one buffer, table after table."""
 
@@ -61,11 +49,16 @@ class GradientLayout:
         entries, values = _entries(self.name, parameter)
         first_entries, entries_per_row = self._places.to(entries.device) // parameter.shape[1]
         starts = torch.searchsorted(entries, first_entries)
-        counts = starts.diff(append=starts.new_tensor([len(entries)]))
-        tables = torch.repeat_interleave(counts, output_size=len(entries))
-        positions, lengths = entries - first_entries[tables], entries_per_row[tables]
-        rows = (positions // lengths)[positions % lengths == 0]
-        return RowGradients(rows, (counts // entries_per_row).tolist(), values.reshape(-1))
+        counts = starts.diff(append=starts.new_tensor([len(entries)])) // entries_per_row
+        # Only the first entry of each row is read, so narrow entries cost no more than wide ones.
+        row_counts = counts.tolist()
+        tables = torch.repeat_interleave(counts, output_size=sum(row_counts))
+        ranks = (
+            torch.arange(len(tables), device=entries.device) - (counts.cumsum(0) - counts)[tables]
+        )
+        lengths = entries_per_row[tables]
+        rows = (entries[starts[tables] + ranks * lengths] - first_entries[tables]) // lengths
+        return RowGradients(rows, row_counts, values.reshape(-1))
 
 
 def split_gradients(

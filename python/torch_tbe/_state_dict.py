@@ -1,5 +1,6 @@
 """Reads state dicts, ours and FBGEMM's, checking all of one before anything is loaded."""
 
+import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,17 +15,21 @@ from ._optimizer import MAX_STEP
 from ._specs import TableSpec
 from ._split_state import BUFFER_SUFFIXES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = ("_format_version", "_table_specs", "_optimizer_name")
 
 # Every name takes the same room, since checkpoints that load in place compare shapes first.
 _NAME_BYTES = 64
+
+# For the same reason, a digest of a table's name shares one integer with its location.
+_LOCATIONS = 256
 
 
 class Expectation(NamedTuple):
     """What the loading module is."""
 
     specs: Sequence[TableSpec]
+    table_names: Sequence[str] | None
     feature_table_map: Sequence[int]
     optimizer: str
     quantities: Sequence[Quantity]
@@ -36,6 +41,7 @@ class Saved(NamedTuple):
     views: dict[str, list[Tensor]]  # per quantity and table
     step: int
     learning_rate: float | None
+    starting_rate: float | None
     seed: int | None
     unexpected_keys: list[str]
 
@@ -44,8 +50,18 @@ class Saved(NamedTuple):
         return self.views[WEIGHTS][0].device
 
 
-def encode_specs(specs: Sequence[TableSpec]) -> Tensor:
-    return torch.tensor([[s.rows, s.dim, s.location] for s in specs], device="cpu")
+def encode_specs(specs: Sequence[TableSpec], names: Sequence[str] | None) -> Tensor:
+    digests = [0] * len(specs) if names is None else map(_digest, names)
+    pairs = zip(specs, digests, strict=True)
+    return torch.tensor(
+        [[s.rows, s.dim, s.location + _LOCATIONS * d] for s, d in pairs], device="cpu"
+    )
+
+
+def _digest(name: object) -> int:
+    """55 bits, and never 0, which stands for a table without a name."""
+    text = str(name).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.sha256(text).digest()[:7], "little") >> 1 | 1
 
 
 def encode_text(text: str, size: int = _NAME_BYTES) -> Tensor:
@@ -57,8 +73,8 @@ def decode_text(encoded: Sequence[int]) -> str:
 
 
 def require_version(what: str, found: object, own: int) -> None:
-    if found != own:
-        raise ValueError(f"{what} has format version {found}; this release reads {own}")
+    if found not in range(1, own + 1):
+        raise ValueError(f"{what} has format version {found}; this release reads up to {own}")
 
 
 class Entries:
@@ -109,17 +125,23 @@ def read(state_dict: Mapping[str, Any], module: Expectation) -> Saved:
 def _read_own(entries: Entries, module: Expectation) -> Saved:
     require_version("the state dict", entries.scalar("_format_version"), FORMAT_VERSION)
     tables = entries.integers("_table_specs", [None, 3])
-    _require_shapes([table[:2] for table in tables], module)
-    name = decode_text(entries.integers("_optimizer_name", [None]))
+    positions = _positions([table[2] // _LOCATIONS for table in tables], module)
+    order = sorted(range(len(positions)), key=positions.__getitem__)
+    _require_shapes([tables[position][:2] for position in positions], module)
+    name, _, starting_rate = decode_text(entries.integers("_optimizer_name", [None])).partition(" ")
     if name != module.optimizer:
         raise ValueError(f"the state dict is of optimizer {name}, the module of {module.optimizer}")
 
-    locations = [_location(table[2]) for table in tables]
-    specs = [s._replace(location=at) for s, at in zip(module.specs, locations, strict=True)]
-    views = {
-        q.name: _table_views(entries, module, q, locations, q.split(specs).offsets)
-        for q in module.quantities
-    }
+    locations = [_location(table[2] % _LOCATIONS) for table in tables]
+    specs = [module.specs[t]._replace(location=at) for t, at in zip(order, locations, strict=True)]
+    as_saved = module._replace(specs=specs, label=lambda position: module.label(order[position]))
+    views = {}
+    for q in module.quantities:
+        saved = _table_views(entries, as_saved, q, locations, q.split(specs).offsets)
+        # A checkpoint loads into the module's own buffers, so tables that move are copied first.
+        views[q.name] = (
+            saved if positions == sorted(positions) else [saved[p].clone() for p in positions]
+        )
     for quantity in module.quantities:  # only FBGEMM keeps steps as floats
         for view in views[quantity.name]:
             if view.numel() and view.is_floating_point() and not quantity.dtype.is_floating_point:
@@ -129,9 +151,28 @@ def _read_own(entries: Entries, module: Expectation) -> Saved:
         views,
         _checks.integer(entries.scalar("iter"), "iter", 0, MAX_STEP),
         _checks.non_negative(entries.scalar("learning_rate_tensor"), "learning_rate_tensor"),
+        _checks.non_negative(float(starting_rate), "the starting rate") if starting_rate else None,
         _checks.integer(entries.scalar("seed"), "seed", -(2**63), 2**63 - 1),
         list(entries.unread),
     )
+
+
+def _positions(digests: Sequence[int], module: Expectation) -> list[int]:
+    """Where each of the module's tables is among the saved ones. Equal names keep their order."""
+    if module.table_names is None or not any(digests) or len(digests) != len(module.specs):
+        return list(range(len(digests)))
+    free: dict[int, list[int]] = {}
+    for position, digest in reversed(list(enumerate(digests))):
+        free.setdefault(digest, []).append(position)
+    positions = []
+    for table, digest in enumerate(map(_digest, module.table_names)):
+        if not free.get(digest):
+            raise ValueError(
+                f"the state dict has no table with the name of {module.label(table)}; to load "
+                "by position, pass the dict through a module without table_names"
+            )
+        positions.append(free[digest].pop())
+    return positions
 
 
 def _read_fbgemm(entries: Entries, module: Expectation) -> Saved:
@@ -158,7 +199,7 @@ def _read_fbgemm(entries: Entries, module: Expectation) -> Saved:
         views[quantity.name] = _table_views(entries, module, quantity, locations, offsets)
     _refuse_further_states(entries, module, "_placements")
     step = _checks.integer(entries.scalar("iter"), "iter", 0, MAX_STEP) if "iter" in entries else 0
-    return Saved(views, step, None, None, [])
+    return Saved(views, step, None, None, None, [])
 
 
 def _location(value: int) -> EmbeddingLocation:
@@ -188,6 +229,9 @@ def _table_views(
     specs = [s._replace(location=at) for s, at in zip(module.specs, locations, strict=True)]
     flat = {}
     for name, size in quantity.buffer_sizes(specs).items():
+        if size == 0 and name not in entries:  # Accelerate takes empty tensors for copies of one
+            flat[name] = torch.empty(0, dtype=quantity.dtype, device="cpu")
+            continue
         buffer = entries.tensor(name)
         if buffer.numel() != size:
             shapes = [

@@ -1,29 +1,37 @@
 """Tables in flat buffers: their views, moves and state dicts."""
 
+import contextlib
 import math
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 
-from . import _checks, _managed, _pinned, _specs, _state_dict
-from ._autograd import Lookup
+from . import _checks, _library, _managed, _parameters, _pinned, _specs, _state_dict
 from ._cache import CacheOptions, RowCache
 from ._cache_size import CacheSize
-from ._enums import CacheAlgorithm
+from ._enums import BoundsCheckMode, CacheAlgorithm
 from ._layout import (
     Quantity,
     allocate,
     buffer_names,
     describe_tables,
     description,
+    is_real,
     prefer_huge_pages,
 )
+from ._lookup import Lookup
 from ._options import Options
-from ._sparse import keep_coalesced
 from ._specs import TableSpec
 from ._tables import Tables
+from ._unfused import expect_sparse_gradient, reduce_gradient
+from ._views import TableView, plain
+from ._wrappers import AveragedWeights, Replicas
 
 _Self = TypeVar("_Self", bound="TableStorage")
 
@@ -45,10 +53,12 @@ class TableStorage(Tables[Tensor]):
         self._cache_arguments = cache_size, cache_algorithm
         self._cache: RowCache | None = None  # until it is needed
         self._buffer_names = buffer_names(self._quantities, specs)
+        self._averaged_in: weakref.ref[AveragedModel] | None = None
+        self._reductions: list[Any] = []  # the hooks that serve a DDP
         self._describe()
         self._allocate(device)
         self.reset_parameters()
-        self._watch_gradients()
+        self._adopt_buffers()
 
     def _require_placements(self, device: torch.device) -> None:
         for table, spec in enumerate(self.embedding_specs):
@@ -126,22 +136,81 @@ class TableStorage(Tables[Tensor]):
             for i, name in enumerate([] if self._is_fused else names)
         ]
 
-    def _watch_gradients(self) -> None:
+    def _plain_buffers(self) -> dict[str, Tensor]:
+        """Those that hold weights and states."""
+        names = [name for q in self._quantities for name in q.buffer_sizes(self.embedding_specs)]
+        return {name: plain(getattr(self, name)) for name in names if name in self._buffers}
+
+    def _adopt_buffers(self) -> None:
+        """For buffers that are new, have moved, or are to be averaged."""
         for weights in self._weight_parameters().values():
-            # Torch can neither add nor unscale sparse FP16 gradients.
-            weights.grad_dtype = torch.float32
-            if keep_coalesced in (weights._post_accumulate_grad_hooks or {}).values():
-                continue
-            requires_grad = weights.requires_grad
-            weights.requires_grad_().register_post_accumulate_grad_hook(keep_coalesced)
-            weights.requires_grad_(requires_grad)
+            expect_sparse_gradient(weights)
+        if self._is_fused:
+            _parameters.give_role(self.placeholder_autograd_tensor, _parameters.ANCHOR)
+        for name, buffer in self._plain_buffers().items():
+            if self._averaged_in is not None and name.startswith(self._weights.name):
+                averaged: Any = self._public(name, buffer, AveragedWeights)
+                averaged.wrapper = self._averaged_in
+                self._buffers[name] = averaged
+            elif self._has_cache and _managed.is_managed(name):
+                self._buffers[name] = self._public(name, buffer)
+        # An error that waits at this address is that of tables which no longer exist.
+        with contextlib.suppress(ValueError, RuntimeError):
+            self._raise_late_error()
 
     def _weight_parameters(self) -> dict[str, Tensor]:
         return {} if self._is_fused else {name: getattr(self, name) for name in self._buffer_names}
 
     def _views(self, quantity: Quantity) -> list[Tensor]:
         self._settle_buffers()
-        return quantity.views(self.embedding_specs, lambda name: getattr(self, name))
+        return quantity.views(self.embedding_specs, lambda name: plain(getattr(self, name)))
+
+    def _public_views(self, quantity: Quantity) -> list[Tensor]:
+        self._raise_late_error()
+        pairs = zip(self.embedding_specs, self._views(quantity), strict=True)
+        return [self._public(quantity.buffer_name(spec), view) for spec, view in pairs]
+
+    def _public(self, buffer_name: str, part: Tensor, kind: type[TableView] = TableView) -> Tensor:
+        is_cached = self._has_cache and _managed.is_managed(buffer_name)
+        return kind.of(part, partial(_settle_buffers_of, weakref.ref(self)) if is_cached else None)
+
+    def _raise_late_error(self) -> None:
+        weights = plain(getattr(self, self._buffer_names[0]))
+        if self._bounds_check != BoundsCheckMode.RAISE or torch.compiler.is_compiling():
+            return
+        try:
+            if _library.runs_cuda_source(weights) and is_real(weights):
+                _library.raise_late_error(weights)
+        except (ValueError, RuntimeError) as error:
+            self._name_tables_in(error)
+            raise
+
+    def _replicated_by(self, wrapper: DistributedDataParallel, prefix: str) -> None:
+        super()._replicated_by(wrapper, prefix)
+        while self._reductions:
+            self._reductions.pop().remove()
+        parameters = self._weight_parameters()
+        # DDP takes a sparse gradient only from torch's own modules, so these are reduced here.
+        wrapper.parameters_to_ignore.update(prefix + name for name in parameters)
+        for weights in parameters.values():
+            self._reductions.append(reduce_gradient(weights, Replicas(wrapper)))
+        if parameters and all(
+            any(p is w for w in parameters.values())
+            for p in wrapper._module_parameters
+            if p.requires_grad
+        ):
+            # DDP needs at least one parameter of its own.
+            self.placeholder_autograd_tensor = nn.Parameter(self.iter.new_empty(0).float())
+            self._own_names.add("placeholder_autograd_tensor")
+
+    def _averaged_by(self, wrapper: AveragedModel) -> None:
+        if self._config.decays_globally:
+            raise ValueError(
+                "AveragedModel is not supported with weight_decay_mode DECOUPLE_GLOBAL, since it "
+                "would average rows without the decay that they are owed; use DECOUPLE"
+            )
+        self._averaged_in = weakref.ref(wrapper)
+        self._adopt_buffers()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -153,17 +222,22 @@ class TableStorage(Tables[Tensor]):
         self._reset_scalars()
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
-        was_meta = self.iter.is_meta
+        was_meta, rate = self.iter.is_meta, self.get_learning_rate()
         self._require_placements(fn(self.iter.new_empty(0)).device)
+        self._raise_late_error()
         self._settle_buffers()
-        super()._apply(fn, recurse)
+        self._buffers.update(self._plain_buffers())
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._adopt_buffers()
         if self.iter.is_meta:
             self._cache = None
         elif self._cache is not None:
             self._cache.move_to(self.current_device)
         if was_meta and not self.iter.is_meta:
             self.reset_parameters()
-        self._watch_gradients()
+            self._store_learning_rate(rate)
         return self
 
     def _move(
@@ -177,8 +251,9 @@ class TableStorage(Tables[Tensor]):
         self._settle_buffers()
         state: dict[str, Any] = super().__getstate__()
         # A deep copy of a pinned buffer's CUDA tensor would lie in GPU memory.
-        buffers = {k: v if v is None else _pinned.host_view(v) for k, v in self._buffers.items()}
-        return state | {"_cache": None, "_buffers": buffers}
+        buffers = {name: _pinned.host_view(each) for name, each in self._plain_buffers().items()}
+        own: dict[str, Any] = {"_cache": None, "_averaged_in": None, "_reductions": []}
+        return state | own | {"_buffers": self._buffers | buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -190,16 +265,23 @@ class TableStorage(Tables[Tensor]):
         self._embedding_specs = _specs.move_specs(self.embedding_specs, self.current_device)
         self._feature_tables = description(self.feature_table_map)
         self._describe()
-        self._watch_gradients()
+        self._adopt_buffers()
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        self._raise_late_error()
         self._settle_buffers()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # Of a CUDA tensor, torch.save would first copy all, and torch.load would put it on the GPU.
-        for name in [] if keep_vars else filter(_managed.is_managed, self._own_names):
-            destination[prefix + name] = _pinned.host_view(destination[prefix + name])
+        for name, buffer in [] if keep_vars else self._plain_buffers().items():
+            entry = _pinned.host_view(buffer.detach())
+            is_cached = self._has_cache and _managed.is_managed(name)
+            destination[prefix + name] = self._public(name, entry) if is_cached else entry
+        if not keep_vars:  # A checkpoint fills it in place, before loading has chosen the rate.
+            destination[prefix + "learning_rate_tensor"] = self.learning_rate_tensor.clone()
+        if not self._is_fused:
+            destination.pop(prefix + "placeholder_autograd_tensor", None)
         for name in _state_dict.HEADER:
             destination[prefix + name] = getattr(self, name)
 
@@ -210,11 +292,11 @@ class TableStorage(Tables[Tensor]):
 
     @property
     def _table_specs(self) -> Tensor:
-        return _state_dict.encode_specs(self.embedding_specs)
+        return _state_dict.encode_specs(self.embedding_specs, self.table_names)
 
     @property
     def _optimizer_name(self) -> Tensor:
-        return _state_dict.encode_text(self._config.type.value)
+        return _state_dict.encode_text(f"{self._config.type.value} {self._starting_rate!r}")
 
     def _load_from_state_dict(
         self,
@@ -275,6 +357,7 @@ class TableStorage(Tables[Tensor]):
     def _expectation(self) -> _state_dict.Expectation:
         return _state_dict.Expectation(
             self.embedding_specs,
+            self.table_names,
             self.feature_table_map,
             self._config.type.value,
             self._quantities,
@@ -289,7 +372,12 @@ class TableStorage(Tables[Tensor]):
                 view.copy_(source)
         self.iter.fill_(saved.step)
         if saved.learning_rate is not None:
-            self._store_learning_rate(saved.learning_rate)
+            self._resume_learning_rate(saved.learning_rate, saved.starting_rate)
         if saved.seed is not None:
             self.seed.fill_(saved.seed)
         self._stop_decay(self.frozen_tables)
+
+
+def _settle_buffers_of(module: "weakref.ref[TableStorage]") -> None:
+    if (alive := module()) is not None:
+        alive._settle_buffers()

@@ -3,12 +3,15 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from . import _checks, _rows, _specs
 from ._layout import Quantity
 from ._lookups import Lookups
 from ._optimizer import MAX_STEP
+from ._options import Options
+from ._specs import TableSpec
 
 _View = TypeVar("_View")
 
@@ -16,6 +19,10 @@ _TABLES_IN_REPR = 8
 
 
 class Tables(Lookups, Generic[_View]):
+    def __init__(self, specs: list[TableSpec], options: Options, device: torch.device) -> None:
+        super().__init__(specs, options, device)
+        self._start_at(options.learning_rate, options.is_rate_given)
+
     def _views(self, quantity: Quantity) -> list[_View]:
         """Each table's rows of one quantity."""
         raise NotImplementedError
@@ -28,17 +35,28 @@ class Tables(Lookups, Generic[_View]):
         """The last line of ``repr``."""
         raise NotImplementedError
 
+    def _public_views(self, quantity: Quantity) -> list[_View]:
+        return self._views(quantity)
+
+    def _raise_late_error(self) -> None:
+        """On CUDA, the error of a bad batch waits for the next lookup or read."""
+
     def split_embedding_weights(self) -> list[_View]:
         """A ``[rows, dim]`` view of each table."""
-        return self._views(self._weights)
+        return self._public_views(self._weights)
 
     def split_optimizer_states(self) -> list[list[_View]]:
         """For each table, a view of each state, with ``prev_iter`` last."""
-        states = [self._views(state) for state in self._config.states]
+        states = [self._public_views(state) for state in self._config.states]
         return [[views[table] for views in states] for table in range(len(self.embedding_specs))]
 
     def get_optimizer_state(self) -> list[dict[str, _View | Tensor]]:
-        """For each table, views of its states under the names that ``torch.optim`` gives them."""
+        """For each table, views of its states under the names that ``torch.optim`` gives them.
+
+        As in FBGEMM, the list is empty if the optimizer has no state.
+        """
+        if not self._config.states:
+            return []
         names = [state.torch_name for state in self._config.states]
         step = {"iter": self.iter} if self._config.decays_globally else {}
         return [
@@ -48,16 +66,37 @@ class Tables(Lookups, Generic[_View]):
     def set_learning_rate(self, lr: float) -> None:
         """Takes effect at the next forward call."""
         lr = _checks.non_negative(lr, "learning_rate")
-        if not self._is_fused and lr != self._learning_rate:
+        if not self._is_fused and lr != self.get_learning_rate():
             _checks.warn(f"learning_rate={lr} has no effect: the optimizer is NONE")
         self._store_learning_rate(lr)
 
     def _store_learning_rate(self, lr: float) -> None:
-        self._learning_rate = lr
         self.learning_rate_tensor.fill_(lr)
+        self._known_rate, self._known_write = lr, _last_write(self.learning_rate_tensor)
 
     def get_learning_rate(self) -> float:
-        return self._learning_rate
+        """It waits for the GPU only after a direct write to ``learning_rate_tensor``."""
+        rate = self.learning_rate_tensor
+        if rate.is_meta or type(rate) is not Tensor:
+            return self._known_rate
+        if rate.is_cpu or self._known_write != _last_write(rate):
+            self._known_rate, self._known_write = rate.item(), _last_write(rate)
+        return self._known_rate
+
+    def _start_at(self, lr: float, is_given: bool) -> None:
+        self._starting_rate, self._is_rate_given = lr, is_given
+        self._store_learning_rate(lr)
+
+    def _resume_learning_rate(self, lr: float, starting_rate: float | None) -> None:
+        """Goes on at the rate of a saved run, unless this run was told to start at another.
+
+        ``starting_rate`` is what the saved run was told, if its format records that.
+        """
+        if self._is_rate_given and starting_rate not in (None, self._starting_rate):
+            return
+        self._store_learning_rate(lr)
+        if starting_rate is not None:
+            self._starting_rate = starting_rate
 
     def set_optimizer_step(self, step: int) -> None:
         """Sets the number of updates that count as applied."""
@@ -65,12 +104,13 @@ class Tables(Lookups, Generic[_View]):
 
     def get_optimizer_step(self) -> int:
         """The number of updates applied so far. Waits for the GPU."""
+        self._raise_late_error()
         return int(self.iter)
 
     def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
         """Sets ``lr`` and other hyper-parameters by name: all of them or, if one is bad, none."""
         values = dict(params_dict)
-        learning_rate = _checks.non_negative(values.pop("lr", self._learning_rate), "lr")
+        learning_rate = _checks.non_negative(values.pop("lr", self.get_learning_rate()), "lr")
         self._config.set(values)
         self.set_learning_rate(learning_rate)
 
@@ -109,14 +149,14 @@ class Tables(Lookups, Generic[_View]):
     def _settle_decay(
         self, weights: Tensor, prev_iter: Tensor, seed: int | None, ids: Tensor | None = None
     ) -> None:
-        updates, rule = self.get_optimizer_step(), self._config.in_training
-        _rows.apply_pending_decay(weights, prev_iter, updates, self._learning_rate, rule, seed, ids)
+        updates, decay = self.get_optimizer_step(), self._config.global_decay
+        assert decay is not None
+        _rows.apply_pending_decay(
+            weights, prev_iter, updates, self.get_learning_rate(), decay, seed, ids
+        )
 
     def freeze(self, tables: Iterable[int | str] | None = None) -> None:
-        """Stops training the tables with these positions or names; by default, all.
-
-        Call it between steps: a pending backward still trains what its forward took for trainable.
-        """
+        """Stops training the tables with these positions or names; by default, all."""
         chosen = self._choose(tables)
         self._stop_decay(chosen)
         self._set_trainable(self._trainable - chosen)
@@ -127,6 +167,7 @@ class Tables(Lookups, Generic[_View]):
     def _set_trainable(self, trainable: set[int]) -> None:
         self._trainable = trainable
         self._any_trainable = bool(trainable)
+        self._updater.set_frozen(self.frozen_tables)
         self._describe()
 
     @property
@@ -155,7 +196,11 @@ class Tables(Lookups, Generic[_View]):
                 *lines,
                 f"features={len(self.feature_table_map)}, pooling={self.pooling_mode.name}, "
                 f"weights={self.weights_precision.name}, output={self.output_dtype.name}",
-                f"optimizer={self.optimizer.name}, learning_rate={self._learning_rate:g}{key}",
+                f"optimizer={self.optimizer.name}, learning_rate={self.get_learning_rate():g}{key}",
                 self._describe_memory(),
             ]
         )
+
+
+def _last_write(tensor: Tensor) -> tuple[int, int]:
+    return id(tensor), 0 if tensor.is_inference() else tensor._version

@@ -109,6 +109,10 @@ class TBE_EXPORT Backend {
   virtual void sparse_gradient(const Batch& batch, float max_gradient,
                                const SparseGradientOptions& options, Runtime& runtime) const = 0;
 
+  // Waits for the device, and throws the error that BoundsMode::kRaise has left for a later call.
+  // `weights` is the first row of the first table of the lookups in question.
+  virtual void raise_late_error(const void* /*weights*/, Runtime& /*runtime*/) const {}
+
   // Where the kernels of that device reach this host memory; null if they cannot.
   [[nodiscard]] virtual void* address_of_host_memory(void* memory, Runtime& /*runtime*/) const {
     return memory;

@@ -7,7 +7,7 @@ namespace tbe {
 BoundsMode bounds_mode(int64_t mode) {
   constexpr BoundsMode kModes[] = {BoundsMode::kFatal,  BoundsMode::kWarn,   BoundsMode::kIgnore,
                                    BoundsMode::kIgnore, BoundsMode::kIgnore, BoundsMode::kWarn,
-                                   BoundsMode::kFatal};
+                                   BoundsMode::kFatal,  BoundsMode::kRaise};
   require(0 <= mode && mode < static_cast<int64_t>(std::size(kModes)), "bounds_check_mode is ",
           mode, "; allowed are 0 to ", std::size(kModes) - 1);
   return kModes[mode];

@@ -7,7 +7,8 @@
 
 namespace tbe {
 
-enum class BoundsMode : uint8_t { kFatal, kWarn, kIgnore };
+// kRaise is kFatal, except that a GPU is not waited for: there, the error comes from a later call.
+enum class BoundsMode : uint8_t { kFatal, kRaise, kWarn, kIgnore };
 
 // From a value of BoundsCheckMode. Repairs cost nothing, so its NONE is kIgnore too.
 TBE_EXPORT BoundsMode bounds_mode(int64_t mode);

@@ -16,6 +16,7 @@ struct UpdateOptions {
   double weight_decay = 0;
   GlobalDecayOptions global_decay;
   float max_norm = 0;
+  bool skips_bad_batch = false;  // for the update of a lookup under BoundsMode::kRaise on a GPU
 };
 
 // What wraps every rule alike.

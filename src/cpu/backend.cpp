@@ -32,6 +32,7 @@ class CpuBackend final : public Backend {
 
   void update(const Batch& batch, float max_gradient, const UpdateOptions& options,
               Runtime& runtime) const override {
+    require(!options.skips_bad_batch, "skip_bad_batch is for CUDA; on the CPU, the lookup raises");
     cpu::update(kernels_, batch, max_gradient, options, runtime);
   }
 

@@ -44,7 +44,7 @@ Faults CheckedBatch::find_faults(BoundsMode mode) const {
   for (int64_t number = 0; mode != BoundsMode::kIgnore && number < checked_values(ids); ++number) {
     Fault fault = {};
     if (!find_fault(*this, number, fault)) continue;
-    if (mode == BoundsMode::kFatal) refuse(describe(fault));
+    if (mode != BoundsMode::kWarn) refuse(describe(fault));
     if (faults.count++ == 0) faults.first = fault;
   }
   return faults;

@@ -19,7 +19,7 @@ struct CheckedBatch : BatchView {
   // As many of the runtime's threads as this batch is worth.
   [[nodiscard]] Team team(Runtime& runtime) const;
 
-  // Slow, so for a batch that is known to have some. Throws under kFatal; none under kIgnore.
+  // Slow, so for a batch that is known to have some. Throws unless the mode repairs them.
   [[nodiscard]] Faults find_faults(BoundsMode mode) const;
 
   bool has_bad_offsets = false;

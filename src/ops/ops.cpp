@@ -14,13 +14,16 @@ namespace {
 
 using OptionalTensor = std::optional<Tensor>;
 
+// `sizes` may be None in place of an empty list, since AOTInductor passes an empty list as None.
 Tensor lookup(const std::vector<Tensor>& buffers, const Tensor& tables,
               const Tensor& feature_tables, const Tensor& indices, const Tensor& offsets,
-              const OptionalTensor& per_sample_weights, const std::vector<int64_t>& batch_sizes,
-              int64_t pooling_mode, const Shape& output_shape, ScalarType output_dtype,
-              int64_t bounds_check_mode, const OptionalTensor& bounds_check_warning,
-              const OptionalTensor& learning_rate, const OptionalTensor& step, double weight_decay,
-              int64_t start_iter, double lower_bound) {
+              const OptionalTensor& per_sample_weights,
+              const std::optional<std::vector<int64_t>>& sizes, int64_t pooling_mode,
+              const Shape& output_shape, ScalarType output_dtype, int64_t bounds_check_mode,
+              const OptionalTensor& bounds_check_warning, const OptionalTensor& learning_rate,
+              const OptionalTensor& step, double weight_decay, int64_t start_iter,
+              double lower_bound) {
+  const std::vector<int64_t> batch_sizes = sizes.value_or(std::vector<int64_t>());
   Call call({buffers, tables, feature_tables, indices, offsets, per_sample_weights, batch_sizes,
              pooling_mode},
             {nullptr, step.has_value()});
@@ -66,7 +69,8 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
             const std::string& optimizer, const std::vector<double>& parameters,
             const Tensor& learning_rate, const Tensor& step, const OptionalTensor& seed,
             double max_norm, int64_t weight_decay_mode, double weight_decay, int64_t start_iter,
-            double lower_bound, const OptionalTensor& row_ids, const OptionalTensor& grouping) {
+            double lower_bound, const OptionalTensor& row_ids, const OptionalTensor& grouping,
+            bool skip_bad_batch) {
   const RuleSpec& rule = find_rule(optimizer);
   const DecayMode mode = decay_mode(rule, weight_decay_mode);
   Call call({buffers, tables, feature_tables, indices, offsets, per_sample_weights, batch_sizes,
@@ -78,6 +82,7 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
   UpdateOptions options =
       update_options(rule, parameters, mode, {weight_decay, start_iter, lower_bound}, max_norm);
   options.clock = call.clock(learning_rate, step);
+  options.skips_bad_batch = skip_bad_batch;
   if (seed) {
     options.seed =
         static_cast<int64_t*>(scalar_address("seed", *seed, ScalarType::Long, call.device()));
@@ -184,6 +189,12 @@ Tensor device_view(const Tensor& pinned, const Tensor& like) {
                                   like.device(), pinned.scalar_type(), [pinned](void* /*data*/) {});
 }
 
+// `weights` begins with the first table of the lookups whose error is wanted.
+void raise_late_error(const Tensor& weights) {
+  TorchRuntime runtime(weights.device());
+  runtime.backend().raise_late_error(address_of(weights, runtime), runtime);
+}
+
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("lookup", TORCH_BOX(&lookup));
   library.impl("update", TORCH_BOX(&update));
@@ -196,7 +207,7 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY(tbe, library) {
   library.def(
       "lookup(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
-      "Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, int pooling_mode, "
+      "Tensor offsets, Tensor? per_sample_weights, SymInt[]? batch_sizes, int pooling_mode, "
       "SymInt[] output_shape, ScalarType output_dtype, int bounds_check_mode=0, "
       "Tensor(a!)? bounds_check_warning=None, Tensor? learning_rate=None, Tensor? step=None, "
       "float weight_decay=0., int start_iter=0, float lower_bound=0.) -> Tensor");
@@ -206,7 +217,7 @@ STABLE_TORCH_LIBRARY(tbe, library) {
       "Tensor output_gradient, float? max_gradient, str optimizer, float[] parameters, "
       "Tensor learning_rate, Tensor(b!) step, Tensor? seed=None, float max_norm=0., "
       "int weight_decay_mode=0, float weight_decay=0., int start_iter=0, float lower_bound=0., "
-      "Tensor? row_ids=None, Tensor? grouping=None) -> ()");
+      "Tensor? row_ids=None, Tensor? grouping=None, bool skip_bad_batch=False) -> ()");
   library.def(
       "sparse_gradient(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
       "Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, int pooling_mode, "
@@ -228,11 +239,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
       "Tensor(a!) bounds_check_warning, str optimizer, Tensor learning_rate, Tensor step, "
       "int weight_decay_mode, float weight_decay, int start_iter, float lower_bound) "
       "-> (Tensor, Tensor, Tensor)");
+  library.def("raise_late_error(Tensor weights) -> ()");
   library.def("device_view(Tensor pinned, Tensor like) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_tbe, CompositeExplicitAutograd, library) {
   library.impl("lookup_and_group", TORCH_BOX(&lookup_and_group));
+  library.impl("raise_late_error", TORCH_BOX(&raise_late_error));
   library.impl("device_view", TORCH_BOX(&device_view));
 }
 

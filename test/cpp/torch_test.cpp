@@ -1,6 +1,7 @@
 // The C++ API, from LibTorch. One file, since each takes long to compile. Expected values are
 // worked out by hand or come from torch's dense ops and autograd.
 #include <gmock/gmock.h>
+#include <torch/autograd.h>
 #include <torch/serialize.h>
 #include <torch/utils.h>
 
@@ -309,7 +310,7 @@ TEST(Module, StatesFollowTheRulesDeclaration) {
               testing::ElementsAre(HasSubstr("BFloat16[5, 4]"), "float[5]", "long int[5]"));
 }
 
-TEST(Module, GlobalDecayIsReadOnlyInTraining) {
+TEST(Module, GlobalDecayIsReadInEvalModeToo) {
   Module module = make_scalar({.learning_rate = 1,
                                .weight_decay = 0.5,
                                .weight_decay_mode = WeightDecayMode::kDecoupleGlobal,
@@ -320,7 +321,7 @@ TEST(Module, GlobalDecayIsReadOnlyInTraining) {
   module->set_optimizer_step(9);
   EXPECT_FLOAT_EQ(read_scalar(module).item<float>(), 0.5 * 0.2);
   module->eval();
-  EXPECT_FLOAT_EQ(read_scalar(module).item<float>(), 0.5);
+  EXPECT_FLOAT_EQ(read_scalar(module).item<float>(), 0.5 * 0.2);
   module->train();
   module->init_embedding_weights_uniform(1, 1);
   EXPECT_FLOAT_EQ(read_scalar(module).item<float>(), 1);
@@ -375,6 +376,27 @@ TEST(Module, BoundsModes) {
   EXPECT_THAT(
       error_of([&] { make({.bounds_check_mode = BoundsCheckMode::kFatal})(bad, offsets()); }),
       HasSubstr("index 99 at position 0"));
+}
+
+TEST(Module, ByDefaultABadIndexRaisesAndIsNoStep) {
+  Module module = make({});
+  EXPECT_THAT(error_of([&] {
+                module(indices().masked_fill(indices() == 0, 99), offsets()).sum().backward();
+                EXPECT_GE(module->optimizer_step(), 0);
+              }),
+              HasSubstr("index 99 at position 0"));
+  EXPECT_EQ(module->optimizer_step(), 0);
+}
+
+TEST(Module, MakesNoUpdateThatNobodyAskedFor) {
+  Module module = make({});
+  const Tensor weights = at::ones_like(indices(), at::kFloat).requires_grad_();
+  const Tensor loss = module(indices(), offsets(), ForwardOptions{weights}).sum();
+  EXPECT_EQ(torch::autograd::grad({loss}, {weights})[0].sizes(), weights.sizes());
+  module->eval();
+  EXPECT_THAT(error_of([&] { module(indices(), offsets()).sum().backward(); }),
+              HasSubstr("train()"));
+  EXPECT_EQ(module->optimizer_step(), 0);
 }
 
 TEST(Module, RefusesBadOptionsByNameWhenItIsMade) {

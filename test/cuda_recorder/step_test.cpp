@@ -90,7 +90,7 @@ class Step : public testing::Test {
     take_calls();
   }
 
-  std::vector<Call> forward(const Shape& shape, BoundsMode mode = BoundsMode::kWarn) {
+  std::vector<Call> forward(const Shape& shape, BoundsMode mode = BoundsMode::kRaise) {
     batch_ = batch_of(shape);
     grouping_ = cuda::backend().lookup_and_group(batch_, {}, {mode}, {}, runtime_);
     batch_.grouping = grouping_.get();
@@ -100,6 +100,7 @@ class Step : public testing::Test {
   std::vector<Call> backward() {
     UpdateOptions options;
     options.rule = find_rule("exact_sgd").index;
+    options.skips_bad_batch = true;
     cuda::backend().update(batch_, kNoClipping, options, runtime_);
     grouping_.reset();
     return take_calls();
@@ -177,7 +178,8 @@ TEST_F(Step, ReusesForwardsOffsetsForTheGradientOfSampleWeights) {
 }
 
 TEST_F(Step, SortsNothingInALookupWithoutBackward) {
-  for (const auto& [mode, launches] : {std::pair{BoundsMode::kWarn, 4}, {BoundsMode::kIgnore, 3}}) {
+  for (const auto& [mode, launches] :
+       {std::pair{BoundsMode::kRaise, 4}, {BoundsMode::kIgnore, 3}}) {
     cuda::backend().lookup(batch_of(kA), {}, {mode}, runtime_);
     EXPECT_EQ(on_main_stream(take_calls()), std::vector<Kind>(launches, Kind::kKernel));
   }

@@ -182,10 +182,6 @@ class CheckedModule:
         self.module.set_optimizer_step(updates)
         self.reference.updates = updates
 
-    def set_training(self, training):
-        self.module.train(training)
-        self.reference.training = training
-
     def check_tables(self, changed_rows=None):
         """Weights and states are close in `changed_rows` (default: all) and equal elsewhere."""
         all_states = self.module.split_optimizer_states()

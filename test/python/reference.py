@@ -106,7 +106,6 @@ class Reference:
         self.max_norm = max_norm
         self.states = [self._new_states(table, initial_accumulator_value) for table in self.weights]
         self.updates = 0
-        self.training = True
 
     def _new_states(self, table, value):
         shapes = {"element": table.shape, "row": table.shape[:1]}
@@ -213,7 +212,7 @@ class Reference:
         return gradients
 
     def _decays_globally(self):
-        started = self.training and self.step >= self.start_iter
+        started = self.step >= self.start_iter
         return self.decay_mode == "DECOUPLE_GLOBAL" and started
 
     def _missed_decay(self, table, ids, lr):

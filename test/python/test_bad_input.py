@@ -23,6 +23,7 @@ from torch_tbe import BoundsCheckMode, OptimType, PoolingMode, WeightDecayMode
 pytestmark = pytest.mark.kernels
 
 TABLES = [(10, 6), (4, 6)]
+WARNS = {"bounds_check_mode": BoundsCheckMode.WARNING}
 GOOD_INDICES = [1, 9, 5, 3, 2, 0, 3]
 GOOD_OFFSETS = [0, 2, 3, 5, 7]
 
@@ -54,9 +55,6 @@ BAD_BATCHES = {
 
 @contextmanager
 def recorded_warnings():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        collect_late_warning(make_module(TABLES))  # one that an earlier test has left
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield caught
@@ -73,7 +71,9 @@ def collect_late_warning(module):
 @pytest.mark.parametrize("fault", BAD_BATCHES)
 def test_warning_mode_repairs_counts_and_warns_once(fault, pooling_mode):
     batch, fault_count = BAD_BATCHES[fault]
-    checked = CheckedModule(TABLES, pooling_mode=pooling_mode, optimizer=OptimType.EXACT_ADAGRAD)
+    checked = CheckedModule(
+        TABLES, pooling_mode=pooling_mode, optimizer=OptimType.EXACT_ADAGRAD, **WARNS
+    )
     with recorded_warnings() as caught:
         for step in (1, 2):
             checked.step(batch)
@@ -109,6 +109,54 @@ def test_fatal_mode_raises_and_training_can_go_on(fault):
     with pytest.raises(OP_ERRORS, match=r"outside the valid range|without bags"):
         checked.module(**batch.arguments(DEVICE))
     checked.train(steps=2, padding=0.2)
+
+
+def train_and_read(module, batches):
+    """On CUDA, the error of a bad batch comes only with the read."""
+    sum(module(**batch.arguments(DEVICE)).sum() for batch in batches).backward()
+    module.get_optimizer_step()
+
+
+@pytest.mark.parametrize("beside_a_good_lookup", [False, True])
+@pytest.mark.parametrize("pooling_mode", POOLING_MODES)
+@pytest.mark.parametrize("fault", BAD_BATCHES)
+def test_by_default_a_bad_batch_raises_and_changes_nothing(
+    fault, pooling_mode, beside_a_good_lookup
+):
+    batches = [raw_batch()] * beside_a_good_lookup + [BAD_BATCHES[fault][0]]
+    checked = CheckedModule(TABLES, optimizer=OptimType.ADAM, pooling_mode=pooling_mode)
+    with pytest.raises(OP_ERRORS, match=r"outside the valid range|without bags"):
+        train_and_read(checked.module, batches)
+    checked.check_tables(changed_rows=[slice(0)] * 2)
+    assert checked.module.get_optimizer_step() == 0
+    checked.train(steps=2, padding=0.2)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        collect_late_warning,
+        lambda module: module.state_dict(),
+        lambda module: module.split_embedding_weights(),
+        lambda module: module.to("cpu"),
+    ],
+    ids=["lookup", "state_dict", "views", "move"],
+)
+def test_the_error_comes_by_the_next_call_and_to_its_own_module(call):
+    module, other = (make_module(TABLES, table_names=["user", "item"]) for _ in range(2))
+
+    def look_up_and_call():
+        with torch.no_grad():
+            module(**raw_batch([1, 9, 5, 3, 2, 0, 4]).arguments(DEVICE))
+        try:
+            collect_late_warning(other)
+        except OP_ERRORS as error:
+            pytest.fail(f"the other module raised {error}")
+        call(module)
+
+    with pytest.raises(OP_ERRORS, match=r"index 4 at position 6 \(feature 1, table 1 \('item'"):
+        look_up_and_call()
+    assert module.get_optimizer_step() == 0
 
 
 @pytest.mark.parametrize("optimizer", [OptimType.EXACT_ADAGRAD, OptimType.NONE])
@@ -192,6 +240,7 @@ def test_an_index_into_a_table_without_rows_acts_as_padding(pooling_mode):
         pooling_mode=pooling_mode,
         weight_decay=0.5,
         weight_decay_mode=WeightDecayMode.DECOUPLE_GLOBAL,
+        **WARNS,
     )
     checked.step(batch_of([[0, -1], [1], [5]]))
     assert checked.module.bounds_check_warning.item() == 2
@@ -204,7 +253,7 @@ def test_an_index_into_a_table_without_rows_acts_as_padding(pooling_mode):
 )
 def test_faults_scattered_over_a_large_batch(batch_size, dtype):
     """The running maximum has to carry across whatever blocks the offsets are split into."""
-    checked = CheckedModule([(900, 3), (700, 4)], pooling_mode=PoolingMode.MEAN)
+    checked = CheckedModule([(900, 3), (700, 4)], pooling_mode=PoolingMode.MEAN, **WARNS)
     batch = checked.random_batch(batch_size=batch_size, weighted=True, padding=0.1)
     batch.indices[::97] += 1000
     batch.offsets[5::41] -= 30
@@ -227,7 +276,7 @@ def test_the_callers_tensors_are_never_repaired_in_place(mode):
 @pytest.mark.filterwarnings("ignore:.*outside the valid range")
 def test_a_bad_offset_is_repaired_across_a_long_batch():
     """Offset 10 is too great, so the 1,489 after it are too small."""
-    checked = CheckedModule([(9, 4)], small_integers, learning_rate=1.0)
+    checked = CheckedModule([(9, 4)], small_integers, learning_rate=1.0, **WARNS)
     offsets = torch.arange(2001)
     offsets[10] = 1500
     checked.step(Batch(torch.randint(9, [2000]), offsets), small_integers)

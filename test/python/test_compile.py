@@ -63,7 +63,7 @@ def test_one_graph_trains_every_batch_size_and_learning_rate(case):
         assert_same_training_state(module, eager)
 
 
-def test_two_lookups_in_one_graph_make_two_updates():
+def test_two_lookups_in_one_graph_make_one_update():
     module, eager = twins(**ADAM_WITH_DECAY)
     compiled = compile_whole(lambda first, second: (module(**first), module(**second)))
     for _ in range(3):
@@ -73,7 +73,7 @@ def test_two_lookups_in_one_graph_make_two_updates():
             torch.autograd.backward(outputs, [fixed_gradient(*o.shape).to(o) for o in outputs])
         gradients = ([a["per_sample_weights"].grad for a in each] for each in (ours, theirs))
         assert_same_bits(*gradients)
-    assert module.get_optimizer_step() == 6
+    assert module.get_optimizer_step() == 3
     assert_same_training_state(module, eager)
 
 
@@ -97,7 +97,7 @@ def test_a_compiled_module_follows_changes_between_steps():
         lambda each: each.update_hyper_parameters({"eps": 0.5}),
         lambda each: each.update_hyper_parameters({"eps": 0.25, "weight_decay": 2}),
         lambda each: each.freeze([0]),
-        lambda each: each.eval(),
+        lambda each: each.unfreeze(),
     ]:
         batch = random_batch(ROWS)
         change(module)

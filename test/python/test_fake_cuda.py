@@ -24,6 +24,14 @@ def _fake_tensors():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _without_an_engine(monkeypatch):
+    monkeypatch.setattr("torch_tbe._backward_pass.trains", lambda anchor, node: True)
+    monkeypatch.setattr(
+        "torch_tbe._updater.leave_for_the_end", lambda key, finish, item: finish([item])
+    )
+
+
 class Recorder(TorchDispatchMode):
     """Notes each op that runs, with the devices of its arguments by name."""
 

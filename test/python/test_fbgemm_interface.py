@@ -2,7 +2,9 @@
 
 import inspect
 from enum import Enum
+from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
@@ -10,7 +12,7 @@ from torch import nn
 
 import torch_tbe
 from batches import batch_of, uniform
-from harness import assert_close, assert_same_bits, make_module, run_step, snapshot
+from harness import DEVICE, assert_close, assert_same_bits, make_module, run_step, snapshot
 from lockstep import assert_same_training_state, train, twins
 from reference import Reference
 from torch_tbe import OptimType, TableBatchedEmbeddingBags
@@ -58,6 +60,11 @@ REFUSED = {
 METHODS = """__init__ forward prefetch flush reset_cache_states split_embedding_weights
     split_optimizer_states get_optimizer_state init_embedding_weights_uniform set_learning_rate
     get_learning_rate set_optimizer_step update_hyper_parameters reset_embedding_weight_momentum"""
+# None tells an argument that was left out from one that was given.
+OTHER_DEFAULTS = {
+    **dict.fromkeys(["gradient_clipping", "max_gradient", "learning_rate", "momentum"]),
+    "bounds_check_mode": "RAISE",
+}
 ENUMS = """BoundsCheckMode CacheAlgorithm ComputeDevice EmbeddingLocation OptimType PoolingMode
     SparseType WeightDecayMode"""
 
@@ -81,13 +88,38 @@ def test_arguments_have_the_same_names_order_and_defaults(method):
     )
     if method in ("forward", "prefetch"):
         theirs[1] = ("offsets", None)  # a KeyedJaggedTensor brings its own
-    assert ours == theirs
+    assert ours == [(name, OTHER_DEFAULTS.get(name, default)) for name, default in theirs]
 
 
 @pytest.mark.parametrize("name", ENUMS.split())
 def test_enums_have_the_same_members(name):
     ours, theirs = ({m.name: m.value for m in getattr(p, name)} for p in (torch_tbe, fbgemm))
-    assert ours == theirs | ({"FTRL": "ftrl"} if name == "OptimType" else {})
+    own = {"OptimType": {"FTRL": "ftrl"}, "BoundsCheckMode": {"RAISE": 7}}
+    assert ours == theirs | own.get(name, {})
+
+
+@pytest.mark.parametrize("name", ENUMS.split())
+def test_a_member_equals_fbgemms_of_that_name_and_no_other(name):
+    for ours, theirs in product(getattr(torch_tbe, name), getattr(fbgemm, name)):
+        is_same = ours.name == theirs.name
+        assert (ours == theirs, theirs == ours, theirs in {ours}) == (is_same,) * 3
+
+
+def test_a_location_may_be_a_numpy_integer():
+    module = TableBatchedEmbeddingBags([(5, 4, *np.array(ON_HOST))])
+    assert module.embedding_specs == [(5, 4, *ON_HOST)]
+
+
+def test_a_configuration_object_is_refused_only_if_it_asks_for_something():
+    unset = fbgemm.UserEnabledConfigDefinition()
+    assert repr(make_module(TABLES, extra_optimizer_config=unset)) == repr(make_module(TABLES))
+    asking = fbgemm.UserEnabledConfigDefinition(use_rowwise_bias_correction=True)
+    with pytest.raises(ValueError, match="extra_optimizer_config is not supported"):
+        make_module(TABLES, extra_optimizer_config=asking)
+
+
+def test_an_optimizer_without_states_lists_none():
+    assert make_module(TABLES).get_optimizer_state() == their_module().get_optimizer_state()
 
 
 def test_attributes_have_the_same_values():
@@ -101,8 +133,9 @@ def test_attributes_have_the_same_values():
 
 
 def test_fbgemms_defaults_may_be_passed_by_position():
-    defaults = [parameter.default for parameter in parameters(Theirs.__init__)[1:]]
-    spelled_out = TableBatchedEmbeddingBags(TABLES, *defaults)
+    """All but a momentum, which SGD would not apply."""
+    defaults = [None if p.name == "momentum" else p.default for p in parameters(Theirs.__init__)]
+    spelled_out = TableBatchedEmbeddingBags(TABLES, *defaults[1:])
     assert repr(spelled_out) == repr(TableBatchedEmbeddingBags(TABLES))
 
 
@@ -141,7 +174,13 @@ def test_every_other_constructor_argument_is_refused_by_name(name):
         make_module(TABLES, **{name: object() if default is None else type(default)(default + 1)})
 
 
-@pytest.mark.parametrize("name", [p.name for p in parameters(Theirs.forward)[6:]])
+@pytest.mark.parametrize("name", [p.name for p in parameters(Theirs.forward)[6:8]])
+def test_the_identities_of_hashed_ids_are_hints(name):
+    module, batch = make_module(TABLES), batch_of([[1], [2]]).arguments(DEVICE)
+    assert torch.equal(module(**batch, **{name: torch.zeros(3)}), module(**batch))
+
+
+@pytest.mark.parametrize("name", [p.name for p in parameters(Theirs.forward)[8:]])
 def test_the_last_forward_arguments_are_refused_by_name(name):
     with pytest.raises(ValueError, match=f"^{name} is not supported"):
         make_module(TABLES)(**batch_of([[1], [2]]).arguments(), **{name: torch.zeros(3)})

@@ -90,14 +90,12 @@ def test_prev_iter_is_first_written_at_start_iter():
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_eval_mode_reads_and_updates_rows_as_stored(optimizer):
+def test_eval_mode_reads_the_decay_that_rows_are_owed(optimizer):
     checked = decaying(optimizer=optimizer)
     checked.train(steps=4)
-    before = prev_iter(checked)
-    checked.set_training(False)
-    checked.train(steps=2, weighted=True)
-    assert prev_iter(checked) == before
-    checked.set_training(True)
+    checked.module.eval()
+    checked.forward(checked.random_batch(batch_size=20))
+    checked.module.train()
     checked.train(steps=2)
 
 

@@ -58,7 +58,6 @@ def test_weights_and_states_are_views_of_the_buffers():
 @pytest.mark.parametrize(
     ("options", "shapes"),
     [
-        ({}, {}),
         ({"optimizer": OptimType.EXACT_ADAGRAD}, {"sum": (7, 4)}),
         ({"optimizer": OptimType.EXACT_ROWWISE_ADAGRAD}, {"sum": (7,)}),
         ({"optimizer": OptimType.LAMB}, {"exp_avg": (7, 4), "exp_avg_sq": (7, 4)}),

@@ -100,7 +100,7 @@ FAULTS = [
     ("output_dtype", lambda _: torch.int32, "output_dtype"),
     ("output_gradient", lambda t: t[:1], "output_gradient has shape"),
     ("max_gradient", lambda _: float("nan"), "max_gradient"),
-    ("bounds_check_mode", lambda _: 7, "bounds_check_mode is 7"),
+    ("bounds_check_mode", lambda _: 8, "bounds_check_mode is 8"),
     ("bounds_check_warning", lambda _: None, "needs bounds_check_warning"),
     ("optimizer", lambda _: "shampoo", "unknown optimizer"),
     ("parameters", lambda _: [], "takes 1 parameters"),

@@ -1,6 +1,5 @@
 """Every optimizer, pooling, batch layout, precision and decay mode: it works, or is refused."""
 
-from contextlib import nullcontext
 from itertools import product
 
 import pytest
@@ -28,6 +27,7 @@ DECAY_CHOSEN_BY_MODE = [
     OptimType.EXACT_ADAGRAD,
     OptimType.EXACT_ROWWISE_ADAGRAD,
 ]
+DECAY_NEEDS_A_MODE = [*DECAY_CHOSEN_BY_MODE, OptimType.FTRL, OptimType.NONE]
 ACCEPTED_MODES = {
     **dict.fromkeys(DECAY_CHOSEN_BY_MODE, DECAY_MODES),
     OptimType.ADAM: [NONE, DECOUPLE, GLOBAL],
@@ -50,17 +50,15 @@ LAYOUTS = [*product(POOLING_MODES, ["fixed"]), *product(POOLED_MODES, ["vbe"])]
 @pytest.mark.parametrize(("pooling_mode", "layout"), LAYOUTS)
 @pytest.mark.parametrize(("optimizer", "decay_mode"), ACCEPTED)
 def test_training_follows_the_reference(optimizer, decay_mode, pooling_mode, layout, precision):
-    decay_is_ignored = optimizer in DECAY_CHOSEN_BY_MODE and decay_mode == NONE
-    with pytest.warns(UserWarning, match="weight_decay") if decay_is_ignored else nullcontext():
-        checked = CheckedModule(
-            [(12, 19), (7, 19 if pooling_mode == PoolingMode.NONE else 8)],
-            feature_table_map=[0, 1, 0],
-            optimizer=optimizer,
-            pooling_mode=pooling_mode,
-            weights_precision=precision,
-            weight_decay=0.0 if optimizer == OptimType.NONE else 0.7,
-            weight_decay_mode=decay_mode,
-        )
+    checked = CheckedModule(
+        [(12, 19), (7, 19 if pooling_mode == PoolingMode.NONE else 8)],
+        feature_table_map=[0, 1, 0],
+        optimizer=optimizer,
+        pooling_mode=pooling_mode,
+        weights_precision=precision,
+        weight_decay=0.0 if optimizer in DECAY_NEEDS_A_MODE and decay_mode == NONE else 0.7,
+        weight_decay_mode=decay_mode,
+    )
     checked.train(steps=4, batch_size=BATCH_SIZES[layout], padding=0.1)
 
 
@@ -68,6 +66,12 @@ def test_training_follows_the_reference(optimizer, decay_mode, pooling_mode, lay
 def test_other_decay_modes_are_refused(optimizer, decay_mode):
     with pytest.raises(ValueError, match=decay_mode.name):
         make_module([(4, 4)], optimizer=optimizer, weight_decay=0.1, weight_decay_mode=decay_mode)
+
+
+@pytest.mark.parametrize("optimizer", DECAY_NEEDS_A_MODE)
+def test_a_weight_decay_that_no_mode_applies_is_refused(optimizer):
+    with pytest.raises(ValueError, match=r"weight_decay=0\.1 would have no effect"):
+        make_module([(4, 4)], optimizer=optimizer, weight_decay=0.1)
 
 
 @pytest.mark.parametrize("optimizer", ACCEPTED_MODES)

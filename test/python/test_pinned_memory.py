@@ -76,4 +76,4 @@ def test_a_forked_child_gets_no_copy_of_the_pages_and_leaves_their_address_alone
 def test_a_refusal_gives_the_size(runtime):
     runtime.status = 2
     with pytest.raises(torch.OutOfMemoryError, match=r"weights_uvm needs 4\.0 KiB of pinned"):
-        _pinned.allocate("weights_uvm", 1024, torch.float32, CUDA)
+        pinned(torch.empty(1024))

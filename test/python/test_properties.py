@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 from batches import Batch, uniform
 from harness import FUSED_OPTIMIZERS, POOLING_MODES, PRECISIONS, CheckedModule
 from test_option_matrix import ACCEPTED_MODES
-from torch_tbe import GlobalWeightDecayDefinition, OptimType, PoolingMode, WeightDecayMode
+from torch_tbe import (
+    BoundsCheckMode,
+    GlobalWeightDecayDefinition,
+    OptimType,
+    PoolingMode,
+    WeightDecayMode,
+)
 
 pytestmark = [
     pytest.mark.kernels,
@@ -89,7 +95,7 @@ def test_any_module_follows_the_reference(arguments, seed, data):
 @given(module_arguments(), st.integers(0, 2**31), st.data())
 def test_any_indices_and_offsets_are_repaired_and_counted(arguments, seed, data):
     torch.manual_seed(seed)
-    checked = CheckedModule(**arguments)
+    checked = CheckedModule(**arguments, bounds_check_mode=BoundsCheckMode.WARNING)
     pooled = arguments["pooling_mode"] != PoolingMode.NONE
     features = len(checked.feature_rows)
     batch_size = data.draw(batch_sizes(features, pooled))

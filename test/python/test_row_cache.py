@@ -65,12 +65,6 @@ def twice(module, batch):
     finish(output)
 
 
-def in_eval_mode(module, batch):
-    output = look_up(module.eval(), batch)
-    train(module.train(), range(10), ROWS)
-    finish(output)
-
-
 def across_a_flush(module, batch):
     output = look_up(module, batch)
     module.flush()
@@ -113,7 +107,6 @@ def after_inference(module, batch):
     "use",
     [
         twice,
-        in_eval_mode,
         across_a_flush,
         across_a_write,
         recomputed,
@@ -232,7 +225,8 @@ def test_bad_input_is_repaired_and_reported_as_in_memory(make, offsets):
         with torch.no_grad():  # on CUDA, the warning comes at a later lookup
             module(**random_batch(ROWS).arguments(DEVICE))
 
-    modules, texts = (make(), make_twin()), []
+    warns = {"bounds_check_mode": BoundsCheckMode.WARNING}
+    modules, texts = (make(**warns), make_twin(**warns)), []
     for module in modules:
         with pytest.warns(UserWarning, match="outside the valid range") as caught:
             repair_and_report(module)

@@ -203,6 +203,7 @@ def test_a_keyed_jagged_tensor_must_have_the_features_as_keys():
         values=lambda: indices,
         offsets=lambda: offsets,
         weights_or_none=lambda: None,
+        inverse_indices_or_none=lambda: None,
         variable_stride_per_key=lambda: True,
         stride_per_key_per_rank=lambda: [[1], [2]],
     )

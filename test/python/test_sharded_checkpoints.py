@@ -13,7 +13,7 @@ from harness import assert_close, assert_same_bits, with_hyper_parameters
 from lockstep import ADAM_WITH_DECAY, GLOBAL_DECAY
 from ranks import World, on_ranks
 from sharded_runs import KINDS, NAMES, TABLES, Twins, local_tensors
-from torch_tbe import OptimType, TableBatchedEmbeddingBags
+from torch_tbe import OptimType, TableBatchedEmbeddingBags, pack_bags
 from torch_tbe.distributed import (
     ColumnWise,
     RowWise,
@@ -122,10 +122,10 @@ def test_loading_into_an_unsharded_module(saved):
     load_unsharded(training, saved, optimizer_state=True, prefix="model.bags")
     for table, name in enumerate(["item", "user"]):
         single = job.twins.singles[name]
-        for module in serving, training:
-            assert_close(
-                module.split_embedding_weights()[table], single.split_embedding_weights()[0]
-            )
+        assert_close(training.split_embedding_weights()[table], single.split_embedding_weights()[0])
+        every_row = torch.arange(single.embedding_specs[0].rows)
+        read = single(*pack_bags([every_row] * len(single.feature_table_map)))
+        assert_close(serving.split_embedding_weights()[table], read[:, : single.max_D])
         pairs = training.split_optimizer_states()[table], single.split_optimizer_states()[0]
         for actual, expected in zip(*pairs, strict=True):
             assert_close(actual.float(), expected)
@@ -186,8 +186,8 @@ def refusing(world, directory):
     missing = directory / "missing" if world.rank == 1 else directory
     attempt(twins, "no complete checkpoint", (FileNotFoundError, RuntimeError), missing)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch_tbe.distributed._state_dict.FORMAT_VERSION", 2)
-        attempt(twins, "format version 1; this release reads 2")
+        patch.setattr("torch_tbe.distributed._state_dict.FORMAT_VERSION", 1)
+        attempt(twins, "format version 2; this release reads up to 1")
     with pytest.raises(FileExistsError):
         save_checkpoint({"bags": twins.bags}, directory, process_group=world.group)
 

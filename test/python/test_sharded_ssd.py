@@ -165,7 +165,7 @@ def left_with_copies(world, directory):
         patch.setattr("torch_tbe.distributed._directory.Directory.write", fail)
         with pytest.warns(match="are left here"), pytest.raises(OSError, match="is gone"):
             bags.reshard({"t": TableWise(0)})
-    with_copies = row_count(bags, "t")
+    with_copies = sum(map(len, bags._on_ssd[0].module._rows.ids(0)))
     bags(*BATCH).sum().backward()  # the copies are out of date now
     trained = bags(*BATCH).detach()
     save_checkpoint({"bags": bags}, directory / "saved", process_group=world.group)
@@ -289,7 +289,7 @@ def test_closing_goes_on_past_a_store_that_fails(tmp_path, monkeypatch):
         stores = {name: {"ssd_storage_directory": tmp_path / name} for name in "abc"}
         return ShardedEmbeddingBags([Table(n, 9, 4, fused_params=p) for n, p in stores.items()])
 
-    def full(_):
+    def full():
         raise OSError("full")
 
     bags, batch = opened(), pack_bags([[1], [2], [3]])

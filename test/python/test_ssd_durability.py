@@ -31,15 +31,12 @@ def files_in(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("end", [lambda module: module.close(flush=False), lambda module: None])
-def test_a_store_opens_as_of_its_last_flush(flushed, end):
+def test_a_store_closed_without_a_flush_opens_as_of_its_last(flushed):
     module = train(make_stored(flushed, **OPTIONS), range(10, 15), ROWS)
     module.flush()
     train(module, range(50, 70), ROWS)
     assert module.cache_stats().rows_written > 200
-    end(module)
-    module.cycle = [module]
-    del module
+    module.close(flush=False)
     reopened = make_stored(flushed, cache_bytes=10**6, **OPTIONS)
     assert_same_contents(train(reopened, range(15, 20), ROWS), trained_twin(20))
 
@@ -49,8 +46,7 @@ def test_the_learning_rate_and_seed_are_stored(tmp_path):
     module.set_learning_rate(0.25)
     module.seed.fill_(5)
     module.close()
-    with pytest.warns(UserWarning, match="learning_rate=0.1 has no effect"):
-        module = make_stored(tmp_path)
+    module = make_stored(tmp_path)
     assert (module.get_learning_rate(), int(module.seed)) == (0.25, 5)
 
 
@@ -64,7 +60,7 @@ def test_the_learning_rate_and_seed_are_stored(tmp_path):
         ({"weights_precision": SparseType.FP16}, "weights_precision bf16"),
         ({"optimizer_state_dtypes": {"momentum1": SparseType.BF16}}, "states"),
         ({"weight_decay_mode": 2}, "states .*prev_iter"),
-        ({"ssd_init_seed": 1}, "ssd_init_seed 0"),
+        ({"ssd_init_seed": 1}, r"ssd_init_seed \d+, but the module 1"),
     ],
 )
 def test_another_layout_is_refused_and_changes_no_file(flushed, change, message):

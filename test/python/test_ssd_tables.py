@@ -219,8 +219,8 @@ def test_fbgemms_positional_arguments_and_hints(tmp_path):
     assert f"stored in {tmp_path}" in repr(module)
 
 
-def test_a_directory_for_a_store_in_memory_draws_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="ssd_storage_directory has no effect"):
+def test_a_directory_for_a_store_in_memory_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="ssd_storage_directory is given, but backend_type DRAM"):
         SSDTableBatchedEmbeddingBags([(3, 4)], None, 1, tmp_path, backend_type=BackendType.DRAM)
 
 

@@ -21,6 +21,7 @@ from torch_tbe import (
     OptimType,
     SparseType,
     TableBatchedEmbeddingBags,
+    WeightDecayMode,
 )
 
 AT = EmbeddingLocation
@@ -30,6 +31,8 @@ def rounding_module(optimizer, seed):
     torch.manual_seed(seed)
     takes_global_decay = "LAMB" not in optimizer.name and optimizer.name not in ("LARS_SGD", "FTRL")
     decay = GLOBAL_DECAY if takes_global_decay else {"weight_decay": 0.5}
+    if optimizer == OptimType.FTRL:
+        decay = decay | {"weight_decay_mode": WeightDecayMode.L2}
     return make_module(TABLES, optimizer=optimizer, weights_precision=SparseType.FP16, **decay)
 
 
@@ -134,7 +137,7 @@ MISFITS = {
     "has 1 tables, the module 2": lambda: saved_by(TABLES[:1]),
     "of optimizer adam": lambda: saved_by(optimizer=OptimType.ADAM),
     "no 'prev_iter_dev'": lambda: saved_by(weight_decay_mode=0),
-    "format version 2": lambda: edited(_format_version=torch.tensor([2])),
+    "format version 3": lambda: edited(_format_version=torch.tensor([3])),
     "no '_format_version'": lambda: edited(_format_version=None),
     r"'momentum2_dev' has 18 .* \('item'\) \[7\]": lambda: edited(momentum2_dev=torch.ones(18)),
     "'momentum2_dev' is torch.int64": lambda: edited(momentum2_dev=torch.arange(19)),
@@ -176,13 +179,26 @@ VERSION_1 = {
 }
 
 
-def test_version_1_is_read_and_written_as_it_always_was():
+# The tables are named "a" and "b", and the run started at a rate of 0.01.
+VERSION_2 = VERSION_1 | {
+    "_format_version": torch.tensor([2]),
+    "_table_specs": torch.tensor([[1, 3, 6813353639185999107], [2, 2, 3214585020715998976]]),
+    "_optimizer_name": torch.tensor(
+        list(b"exact_row_wise_adagrad 0.01".ljust(64)), dtype=torch.uint8
+    ),
+}
+
+
+@pytest.mark.parametrize("saved", [VERSION_1, VERSION_2], ids=["1", "2"])
+def test_every_version_is_read_and_the_last_is_written(saved):
     specs = [(1, 3, AT.HOST, ComputeDevice.CPU), (2, 2, AT.DEVICE, ComputeDevice.CPU)]
     optimizer = OptimType.EXACT_ROWWISE_ADAGRAD
-    module = TableBatchedEmbeddingBags(specs, optimizer=optimizer, **GLOBAL_DECAY)
-    module.load_state_dict(VERSION_1)
+    module = TableBatchedEmbeddingBags(
+        specs, optimizer=optimizer, table_names=["a", "b"], **GLOBAL_DECAY
+    )
+    module.load_state_dict(saved)
     values = [tensor.tolist() for tensor in snapshot(module)]
     assert values == [[[5, 6, 7]], [[1, 2], [3, 4]], [0.75], [4], [0.25, 0.5], [0, 9]]
     assert (module.get_optimizer_step(), module.get_learning_rate()) == (9, 0.3)
-    assert list(module.state_dict()) == list(VERSION_1)
-    assert_same_bits(module.state_dict().values(), VERSION_1.values())
+    assert list(module.state_dict()) == list(VERSION_2)
+    assert_same_bits(module.state_dict().values(), VERSION_2.values())

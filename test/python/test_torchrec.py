@@ -224,8 +224,20 @@ def test_a_checkpoint_loads_under_another_plan(ranks, kernels, options, tmp_path
     source.save(tmp_path)
     target = ranks.job("ours", TABLES, PLANS["row-wise"], options, seed=10)
     target.load(tmp_path)
+    train_alike(source, target)
+
+
+def test_an_optimizers_dict_without_the_step_still_loads(ranks):
+    source, target = (ranks.job("ours", TABLES, PLANS["row-wise"], ADAM, seed=s) for s in (0, 10))
+    train_alike(source, steps=3)
+    target.load_from(source, without_steps=True)
     target.set_optimizer_step(3)
     train_alike(source, target)
+
+
+def test_a_grad_scaler_is_refused(ranks):
+    with pytest.raises(RankError, match="GradScaler cannot take a fused optimizer"):
+        ranks.job("ours", TABLES, PLANS["row-wise"], ADAGRAD).step_with_a_scaler()
 
 
 def column_wise(*ranks):
@@ -274,6 +286,15 @@ def test_reshard_keeps_every_state_and_the_step(ranks, move, optimizer):
     train_alike(unmoved, moved, steps=2)
 
 
+def test_reshard_keeps_the_learning_rate(ranks):
+    options = ADAGRAD | {"optimizer_key": "all"}
+    unmoved, moved = (ranks.job("ours", TABLES, table_wise(0, 0, 0), options) for _ in range(2))
+    for job in unmoved, moved:
+        job.set_learning_rate("all", 0.5)
+    moved.reshard(table_wise(1, 0, 1))
+    train_alike(unmoved, moved, steps=2)
+
+
 def test_reshard_away_from_a_plan_with_the_inputs_order_of_features(ranks):
     """With FBGEMM's kernels, TorchRec 1.9.2 then looks ids up in the wrong tables."""
     unmoved, moved = both_kernels(ranks, table_wise(0, 0, 1), ADAGRAD)
@@ -309,7 +330,7 @@ def test_keys_survive_a_reshard_and_choose_what_learns(ranks):
 
 
 def test_bad_input_is_reported_with_the_tables_name(ranks):
-    job = ranks.job("ours", TABLES, table_wise(0, 1, 0), ADAGRAD | {"bounds_check_mode": "FATAL"})
+    job = ranks.job("ours", TABLES, table_wise(0, 1, 0), ADAGRAD)
     inputs = random_inputs()
     for batch, _, _ in inputs:
         batch.indices += 100

@@ -173,6 +173,7 @@ class Job:
             f"{name}:{key}": state
             for name, of_table in self.model.fused_optimizer.state_dict()["state"].items()
             for key, state in of_table.items()
+            if type(state) is not torch.Tensor  # the step
         }
         return gather(weights | states)
 
@@ -197,12 +198,21 @@ class Job:
         optimizer = self.model.fused_optimizer
         return {"model": self.model.state_dict(), "optimizer": optimizer.state_dict()}
 
-    def load_from(self, other):
+    def load_from(self, other, without_steps=False):
         self.model.load_state_dict(other.model.state_dict())
-        self.model.fused_optimizer.load_state_dict(other.model.fused_optimizer.state_dict())
+        saved = other.model.fused_optimizer.state_dict()
+        for states in saved["state"].values() if without_steps else []:
+            del states[next(name for name in states if name.endswith(".iter"))]
+        self._with_kernels(self.model.fused_optimizer.load_state_dict, saved)
 
     def set_optimizer_step(self, step):
         self.model.fused_optimizer.set_optimizer_step(step)
+
+    def step_with_a_scaler(self):
+        for _, optimizer in self._keyed_optimizers():
+            scaler = torch.amp.GradScaler("cpu")
+            scaler.scale(torch.ones(()))
+            scaler.step(optimizer)
 
     def reshard(self, plan):
         delta = output_sharding_plan_delta_single(self.model.plan.plan["sparse"], self._plan(plan))

@@ -22,6 +22,7 @@ struct Lookup : torch::CustomClassHolder {
   std::optional<double> max_gradient;
   std::optional<ops::UpdateOptions> update;  // none if the tables are frozen or get a gradient
   bool leaves_gradient = false;
+  bool is_in_eval_mode = false;  // set only beside `update`
 
   [[nodiscard]] ops::Bags bags(const at::Tensor& indices, const at::Tensor& offsets,
                                const std::optional<at::Tensor>& sample_weights) const {
@@ -75,6 +76,11 @@ struct LookupFunction : torch::autograd::Function<LookupFunction> {
       sample_weights_gradient = ops::per_sample_weights_gradient(
           lookup->layout, bags, gradient, {if_defined(saved[3]), lookup->options.pending});
     }
+    // torch::autograd::grad, or a backward to other inputs, does not ask for the tables.
+    if (!context->needs_input_grad(0)) return {{}, sample_weights_gradient, {}, {}, {}, {}};
+    TORCH_CHECK(!lookup->is_in_eval_mode,
+                "this backward would update tables that were looked up in eval mode; call train() "
+                "to train them, or freeze them with parameters()[0].set_requires_grad(false)");
     return {lookup->train(bags, gradient), sample_weights_gradient, {}, {}, {}, {}};
   }
 };

@@ -78,6 +78,17 @@ inline void TableBatchedEmbeddingBagsImpl::rehearse_step() const {
   lookup->train(bags, {ops::lookup(layout_, bags, lookup->options), lookup->max_gradient});
 }
 
+// On CUDA, BoundsCheckMode::kRaise leaves a bad batch's error for the next lookup or read.
+inline void TableBatchedEmbeddingBagsImpl::raise_late_error() const {
+  static const auto op = detail::find_op("_tbe::raise_late_error");
+  if (step_.is_cuda()) detail::call_op(op, layout_.buffers[0]);
+}
+
+inline int64_t TableBatchedEmbeddingBagsImpl::optimizer_step() const {
+  raise_late_error();
+  return step_.item<int64_t>();
+}
+
 inline c10::intrusive_ptr<detail::Lookup> TableBatchedEmbeddingBagsImpl::prepare_lookup() const {
   // A copy, since the rate may be set again before this lookup's backward.
   const at::Tensor learning_rate = learning_rate_.clone();
@@ -88,7 +99,10 @@ inline c10::intrusive_ptr<detail::Lookup> TableBatchedEmbeddingBagsImpl::prepare
   lookup->layout = layout_;
   lookup->pooling_mode = options_.pooling_mode;
   lookup->options = {options_.output_dtype, options_.bounds_check_mode, warnings_};
-  if (is_global && is_training()) lookup->options.pending = {learning_rate, step_, update_.decay};
+  const bool raises_late = options_.bounds_check_mode == BoundsCheckMode::kRaise;
+  // A sparse gradient waits for the device anyway.
+  if (raises_late && !is_fused) lookup->options.bounds_check_mode = BoundsCheckMode::kFatal;
+  if (is_global) lookup->options.pending = {learning_rate, step_, update_.decay};
   lookup->max_gradient = options_.optimizer.max_gradient;
   lookup->leaves_gradient = !is_fused && parameter_.requires_grad();
   if (is_fused && parameter_.requires_grad()) {
@@ -96,7 +110,8 @@ inline c10::intrusive_ptr<detail::Lookup> TableBatchedEmbeddingBagsImpl::prepare
     update.learning_rate = learning_rate;
     update.step = step_;
     if (options_.optimizer.stochastic_rounding) update.seed = seed_;
-    if (is_global && !is_training()) update.weight_decay_mode = WeightDecayMode::kDecouple;
+    update.skip_bad_batch = raises_late && step_.is_cuda();
+    lookup->is_in_eval_mode = !is_training();
   }
   return lookup;
 }
@@ -134,6 +149,7 @@ inline at::Tensor TableBatchedEmbeddingBagsImpl::forward(const at::Tensor& indic
 }
 
 inline std::vector<at::Tensor> TableBatchedEmbeddingBagsImpl::split_embedding_weights() const {
+  raise_late_error();
   return quantities_.front().views(options_.tables, layout_.buffers.front());
 }
 
@@ -204,6 +220,7 @@ inline void TableBatchedEmbeddingBagsImpl::to(at::Device device, bool non_blocki
 }
 
 inline detail::NamedTensors TableBatchedEmbeddingBagsImpl::saved_tensors() const {
+  raise_late_error();
   detail::NamedTensors tensors = {
       {"learning_rate", learning_rate_}, {"iter", step_}, {"seed", seed_}};
   for (size_t i = 0; i < quantities_.size(); ++i) {

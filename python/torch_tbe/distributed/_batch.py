@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks, _native
-from .._enums import SPARSE_TYPES, BoundsCheckMode
+from .._enums import SPARSE_TYPES, BoundsCheckMode, PoolingMode
 from .._jagged import is_keyed_jagged, read_keyed_jagged
 from ._table import Table
 
@@ -83,6 +83,11 @@ class BatchReader:
         names = [feature.name for feature in self._features]
         if list(jagged.keys()) != names:
             raise ValueError(f"the keys are {list(jagged.keys())}, but the features are {names}")
+        if jagged.inverse_indices_or_none() is not None:
+            if any(feature.table.pooling == PoolingMode.NONE for feature in self._features):
+                raise ValueError("inverse_indices is not supported with a sequence table")
+            if any(len(per_rank) != 1 for per_rank in jagged.stride_per_key_per_rank()):
+                raise ValueError("inverse_indices needs one stride per key: that of this rank")
         *tensors, sizes = read_keyed_jagged(jagged, sample_weights, sizes)
         return *tensors, None if sizes is None else list(map(sum, sizes))
 
@@ -156,7 +161,7 @@ class BatchReader:
         return f"(feature {name!r}, table {table.name!r})"
 
     def _report(self, count: int, first_fault: str) -> None:
-        if self._mode == "FATAL":
+        if self._mode in ("FATAL", "RAISE"):
             raise ValueError(first_fault)
         if self._mode == "WARNING":
             self.fault_count += count

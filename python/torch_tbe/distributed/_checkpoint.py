@@ -5,33 +5,24 @@ checkpoint first: SSD tables, other column shards, and a refusal before any tabl
 """
 
 import os
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..optim._combined import prepare_optimizer_load, save_optimizer
-from . import _shards, _state_dict
+from .. import _checks
+from ..optim._combined import prepare_optimizer_load
+from . import _per_rank, _shards, _state_dict
+from ._contents import Contents, Leaf, leaves_of
 from ._ranks import Ranks
 from ._reader import Reader, raising_plain_errors
 from ._shards import Shards
 from ._stored_move import deliver
 from ._values import Placeholder, ShardedValues, StoredValues
-
-
-class _Leaf(NamedTuple):
-    """A place in nested state dicts."""
-
-    parent: Any
-    key: str | int
-
-    @property
-    def value(self) -> Any:
-        return self.parent[self.key]
 
 
 def save_checkpoint(
@@ -42,14 +33,17 @@ def save_checkpoint(
 
     ranks = _ranks_of(process_group)
     with ranks.together():
-        if (Path(directory) / ".metadata").exists():
+        path = Path(_checks.local_path(directory, "directory"))
+        if (path / ".metadata").exists():
             raise FileExistsError(f"there is a checkpoint in {directory} already")
-        entries = {name: leaf.value for name, leaf in _flatten(_state_dicts(state)).items()}
+        entries = {name: leaf.value for name, leaf in _flatten(Contents(state).dicts).items()}
+    modules = tuple(f"{name}." for name, value in state.items() if isinstance(value, nn.Module))
+    entries = _per_rank.rename(entries, {n for n in entries if n.startswith(modules)}, ranks)
     for name, entry in entries.items():
         if isinstance(entry, StoredValues):
             entries[name] = entry.for_saving()
     with raising_plain_errors(directory):
-        dcp.save(entries, checkpoint_id=directory, process_group=process_group)  # type: ignore[attr-defined]
+        dcp.save(entries, storage_writer=dcp.FileSystemWriter(path), process_group=process_group)  # type: ignore[attr-defined]
 
 
 def load_checkpoint(
@@ -61,14 +55,15 @@ def load_checkpoint(
     """
     ranks = _ranks_of(process_group)
     with ranks.together():
-        reader, dicts = Reader(directory), _state_dicts(state)
-        leaves = _flatten(dicts)
+        reader = Reader(directory, ranks)
+        contents = Contents(state, reader)
+        leaves = _flatten(contents.dicts)
     values = (leaf.value for leaf in leaves.values())
     stores = [value.shards.module._rows for value in values if isinstance(value, StoredValues)]
     try:
         for store in stores:
             store.is_being_loaded = True
-        _load(reader, ranks, state, dicts, leaves)
+        _load(reader, ranks, state, contents, leaves)
     finally:
         for store in stores:
             store.is_being_loaded = False
@@ -78,11 +73,11 @@ def _load(
     reader: Reader,
     ranks: Ranks,
     state: MutableMapping[str, Any],
-    dicts: dict[str, Any],
-    leaves: dict[str, _Leaf],
+    contents: Contents,
+    leaves: dict[str, Leaf],
 ) -> None:
     with ranks.together():
-        bulk = _load_and_check_headers(reader, state, dicts, leaves)
+        bulk = _load_and_check_headers(reader, state, contents.dicts, leaves)
     stored = {name: entry for name, entry in bulk.items() if isinstance(entry, StoredValues)}
     with ranks.together():
         reader.load({name: entry for name, entry in bulk.items() if name not in stored})
@@ -90,14 +85,7 @@ def _load(
         _load_stored(reader, name, entry)
 
     with ranks.together():
-        for name, saved in dicts.items():
-            target = _unwrapped(state[name])
-            if isinstance(target, Optimizer):
-                prepare_optimizer_load(target, saved)()
-            elif hasattr(target, "load_state_dict"):
-                target.load_state_dict(saved)
-            else:
-                state[name] = saved if _has_tensors(target) else saved[0]
+        contents.give_back(state)
     with ranks.together():  # no rank commits unless all have loaded
         for module in dict.fromkeys(entry.shards.module for entry in stored.values()):
             module._rows.is_incomplete = False
@@ -111,34 +99,9 @@ def _ranks_of(group: Any) -> Ranks:
     return ranks
 
 
-def _unwrapped(value: Any) -> Any:
-    return value.module if isinstance(value, nn.parallel.DistributedDataParallel) else value
-
-
-def _state_dicts(state: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(state, Mapping):
-        raise ValueError(
-            f'state is a {type(state).__name__}; give a dict such as {{"model": model}}'
-        )
-
-    def of(value: Any) -> Any:
-        if isinstance(value, Optimizer):
-            return save_optimizer(value)
-        if hasattr(value, "load_state_dict"):
-            return _unwrapped(value).state_dict()
-        # A tuple is stored whole. Of a dict, only the keys that it has now would be loaded.
-        return value if _has_tensors(value) else (value,)
-
-    return {name: of(value) for name, value in state.items()}
-
-
-def _has_tensors(value: Any) -> bool:
-    return any(isinstance(leaf.value, Tensor) for _, leaf in _leaves([value], ""))
-
-
-def _flatten(dicts: dict[str, Any]) -> dict[str, _Leaf]:
+def _flatten(dicts: dict[str, Any]) -> dict[str, Leaf]:
     """Under the names that the checkpoint gives. A state that a module has is not listed again."""
-    leaves = dict(_leaves(dicts, ""))
+    leaves = dict(leaves_of(dicts, ""))
     sharded = {n: leaf for n, leaf in leaves.items() if isinstance(leaf.value, ShardedValues)}
     in_modules = {n for n, leaf in sharded.items() if _module_prefix(leaf) is not None}
     origins = {sharded[name].value.origin for name in in_modules}
@@ -146,28 +109,14 @@ def _flatten(dicts: dict[str, Any]) -> dict[str, _Leaf]:
     return {name: leaf for name, leaf in leaves.items() if name not in again}
 
 
-def _leaves(container: Any, prefix: str) -> Iterator[tuple[str, _Leaf]]:
-    for key in container if isinstance(container, Mapping) else range(len(container)):
-        if _is_container(container[key]):
-            yield from _leaves(container[key], f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", _Leaf(container, key)
-
-
-def _is_container(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(isinstance(each, Tensor) or _is_container(each) for each in value)
-    return isinstance(value, Mapping)
-
-
-def _module_prefix(leaf: _Leaf) -> str | None:
+def _module_prefix(leaf: Leaf) -> str | None:
     """If the leaf is a sharded module's table, what that module's keys begin with."""
     start, *table_and_quantity = str(leaf.key).rsplit(".", 2)
     is_table = isinstance(leaf.value, Placeholder) and len(table_and_quantity) == 2
     return start.removesuffix(_state_dict.TABLES_KEY) if is_table else None
 
 
-def _sharded_modules(leaves: Mapping[str, _Leaf]) -> list[tuple[list[Shards], dict[str, Any]]]:
+def _sharded_modules(leaves: Mapping[str, Leaf]) -> list[tuple[list[Shards], dict[str, Any]]]:
     """The groups and the entries of each sharded module that the leaves have."""
     modules: dict[tuple[int, str], tuple[list[Shards], dict[str, Any]]] = {}
     for leaf in leaves.values():
@@ -180,7 +129,7 @@ def _sharded_modules(leaves: Mapping[str, _Leaf]) -> list[tuple[list[Shards], di
 
 
 def _load_and_check_headers(
-    reader: Reader, state: Mapping[str, Any], dicts: dict[str, Any], leaves: dict[str, _Leaf]
+    reader: Reader, state: Mapping[str, Any], dicts: dict[str, Any], leaves: dict[str, Leaf]
 ) -> dict[str, Tensor]:
     """Reads what can be read without changing a module, and checks it. Returns the rest."""
     modules = _sharded_modules(leaves)
@@ -201,7 +150,9 @@ def _load_and_check_headers(
         if isinstance(value, Optimizer):
             prepare_optimizer_load(value, dicts[name])
     for name, value in values.items():
-        if not isinstance(value, StoredValues):
+        if isinstance(value, StoredValues):
+            reader.require_whole(name)
+        else:
             reader.require(name, value)
     return bulk
 

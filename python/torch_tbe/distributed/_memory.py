@@ -2,17 +2,22 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import _checks
-from .._autograd import Lookup
+from .._autograd import sample_weights_gradient
+from .._backward_pass import leave_for_the_end
 from .._enums import BoundsCheckMode
+from .._gradient import OutputGradient, merge
 from .._layout import Quantity, allocate, description
+from .._lookup import Lookup
 from .._optimizer import OptimizerConfig
 from .._tables import Tables
 from . import _gradients
+from ._pending import PendingGradient
 from ._placements import (
     Box,
     Placement,
@@ -47,7 +52,7 @@ class MemoryShards(Tables[Tensor]):
         self.seed.fill_(seed)
         self.group = group
         self.ranks = ranks
-        self.has_gradient = False  # on any rank, with OptimType.NONE
+        self.pending = None if self._is_fused else PendingGradient(ranks)
         self._buffer_names = []
         self.placements = placements
         self.tensors = [self.allocate(t, self.box(t)) for t in range(len(placements))]
@@ -133,52 +138,50 @@ class MemoryShards(Tables[Tensor]):
             output_shape=[request.output_size],
         )
 
-        def backward(gradient: Tensor) -> Tensor | None:
-            batch = _gradients.Bags(
-                lookup.feature_tables,
-                request.ids,
-                request.offsets,
-                request.sample_weights,
-                lookup.batch_sizes,
-                gradient,
-            )
-            result = None
-            if wanted.sample_weights_gradient:
-                result = _gradients.of_sample_weights(lookup, batch)
-            if wanted.update:
-                self._absorb(lookup, batch, request.is_for_replicas)
-            return result
+        def backward(values: Tensor, trains: bool) -> Tensor | None:
+            batch = request.ids, request.offsets, request.sample_weights
+            gradient = OutputGradient(lookup, *batch, values)
+            if wanted.update and trains and (not self._is_fused or self._updater.accepts(gradient)):
+                finish = partial(self._absorb, request.is_for_replicas)
+                leave_for_the_end((self, request.is_for_replicas), finish, gradient)
+            return sample_weights_gradient(gradient) if wanted.sample_weights_gradient else None
 
         return lookup.run(request.ids, request.offsets, request.sample_weights), backward
 
-    def _absorb(self, lookup: Lookup, batch: _gradients.Bags, is_for_replicas: bool) -> None:
-        weights = self._views(self._weights)
+    def _absorb(self, is_for_replicas: bool, gradients: list[OutputGradient]) -> None:
+        gradient, weights = merge(gradients), self._views(self._weights)
+        if (tables := self._updater.still_trainable(gradient.lookup.tables)) is None:
+            return
+        lookup = gradient.lookup._replace(tables=tables)
+        gradient = gradient._replace(lookup=lookup)
         if is_for_replicas:
-            replicas = _gradients.of_tables(lookup, batch, self._replicas, weights)
-            batch = _gradients.gather(replicas, self.ranks)
             if len(self._replicas) < len(self.tensors):  # the shards' update follows, and counts
                 lookup = lookup._replace(step=lookup.step.clone())
-        if self._is_fused:
-            _gradients.update(lookup, batch)
+            sums = _gradients.of_tables(gradient, self._replicas, weights)
+            gradient = _gradients.gather(lookup, sums, self.ranks)
+        if self.pending is None:
+            self._updater.update(gradient)
             return
-        tables = batch.feature_tables.unique().tolist()
-        for table, summed in _gradients.of_tables(lookup, batch, tables, weights).items():
-            _gradients.accumulate(weights[table], summed)
-        self.has_gradient = True
+        used = gradient.lookup.feature_tables.unique().tolist()
+        self.pending.add(weights, _gradients.of_tables(gradient, used, weights), self._replicas)
+
+    def has_gradient(self) -> bool:
+        """On any rank."""
+        return self.pending is not None and self.pending.exists()
 
     def apply_gradient(self) -> None:
         """One update with all that the backward passes have left, which it uses up."""
-        if self.has_gradient:
-            weights = self._views(self._weights)
-            _gradients.update(self._current_lookup(), _gradients.accumulated(weights))
-            self.drop_gradient()
+        if self.pending is not None and self.pending.exists():
+            sums = self.pending.sums(self._views(self._weights))
+            self._updater.update(_gradients.of_sums(self._current_lookup(), sums))
+            self.pending.drop()
 
     def drop_gradient(self) -> None:
-        for weights in self._views(self._weights):
-            weights.grad = None
-        self.has_gradient = False
+        if self.pending is not None:
+            self.pending.drop()
 
     def local_shard(self, table: int) -> LocalShard | None:
+        self.has_gradient()  # drops one that has been zeroed
         box, (weights, *states) = self.box(table), self.tensors[table]
         names = [state.name for state in self._config.states]
         shard = LocalShard(*box, weights, dict(zip(names, states, strict=True)))

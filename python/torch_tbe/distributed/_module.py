@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
-from .. import _checks
+from .. import _checks, _parameters
+from .._jagged import is_keyed_jagged, restore_duplicates
 from .._lookups import effect_of
 from .._optimizer import MAX_STEP
+from .._wrappers import KnowsItsWrappers
 from ..optim import CombinedOptimizer
 from . import _pretrained, _state_dict
 from ._batch import BatchReader, Feature
@@ -28,7 +31,7 @@ from ._stored_move import StoredMove
 from ._table import Table, features_of, read_tables
 
 
-class ShardedEmbeddingBags(nn.Module):
+class ShardedEmbeddingBags(KnowsItsWrappers):
     """Tables spread over ranks. Every rank feeds its own batch and gets its own output.
 
     All ranks make the same calls in the same order. docs/distributed.md describes the arguments.
@@ -78,6 +81,9 @@ class ShardedEmbeddingBags(nn.Module):
         self._fused_optimizer: CombinedOptimizer | None = None
         # Autograd calls a backward only on the way to something that requires a gradient.
         self.placeholder_autograd_tensor = nn.Parameter(torch.empty(0, device=ranks.device))
+        _parameters.give_role(self.placeholder_autograd_tensor, _parameters.ANCHOR)
+        if pending := [shards.pending for shards in self._in_memory if shards.pending is not None]:
+            self.pending_gradients = nn.ModuleList(pending)
 
     def forward(
         self,
@@ -89,12 +95,15 @@ class ShardedEmbeddingBags(nn.Module):
         batch_size_per_feature: Sequence[int] | None = None,
     ) -> Tensor | Embeddings:
         """Looks up this rank's batch. The output's backward updates the tables on all ranks."""
-        run = self._stepper.run
-        if torch.compiler.is_compiling():
-            run = torch.compiler.disable(run)  # message sizes depend on the ids
         sizes = batch_size_per_feature
         inputs = indices, offsets, per_sample_weights, feature_requires_grad, sizes
-        return run(self._reader, inputs, self.placeholder_autograd_tensor, self._output_dtype)
+        anchor = self.placeholder_autograd_tensor
+        output = self._stepper.run(self._reader, inputs, anchor, self._output_dtype)
+        if not is_keyed_jagged(indices):
+            return output
+        if isinstance(output, Embeddings):
+            return output  # the reader has refused duplicates
+        return restore_duplicates(output, indices, [each.table.dim for each in self._features])
 
     @property
     def plan(self) -> ShardingPlan:
@@ -133,7 +142,7 @@ class ShardedEmbeddingBags(nn.Module):
         with ranks.together():
             new = {**self._plan, **read_plan(plan, groups, ranks.size)}
             limit = _checks.integer(piece_bytes, "piece_bytes", 1, 2**40)
-            if any(shards.has_gradient for shards in self._in_memory):
+            if any(shards.has_gradient() for shards in self._in_memory):
                 raise ValueError("the tables have a gradient; reshard after the optimizer's step")
         self._require_same_plan(new, f"piece_bytes={limit}")
         if new == dict(self._plan):
@@ -275,6 +284,12 @@ class ShardedEmbeddingBags(nn.Module):
             return
         unexpected_keys += [prefix + key for key in unexpected]
         commit()
+
+    def _averaged_by(self, wrapper: AveragedModel) -> None:
+        raise ValueError(
+            "AveragedModel is not supported with sharded tables, which it would never update; "
+            "give it only the model's dense part"
+        )
 
     def extra_repr(self) -> str:
         return str(self._plan)

@@ -36,6 +36,13 @@ class ShardsOptimizer(EmbeddingFusedOptimizer):
 
 
 class _GradientOptimizer(ShardsOptimizer):
+    _step_supports_amp_scaling = False  # A GradScaler unscales the gradient before the step.
+
+    def __init__(self, shards: MemoryShards) -> None:
+        super().__init__(shards)
+        assert shards.pending is not None
+        self._group["params"] = [shards.pending.values]
+
     def _step(self) -> None:
         self._module.apply_gradient()
 
@@ -54,7 +61,7 @@ class ShardedSparseOptimizer(CombinedOptimizer):
         self,
         module: "ShardedEmbeddingBags",
         optimizer: OptimType,
-        lr: float = DEFAULT_LEARNING_RATE,
+        lr: float | None = None,
         *,
         weight_decay_mode: WeightDecayMode = WeightDecayMode.NONE,
         optimizer_state_dtypes: Mapping[str, SparseType | torch.dtype] | None = None,
@@ -68,7 +75,7 @@ class ShardedSparseOptimizer(CombinedOptimizer):
             raise ValueError("no table has the optimizer NONE; use the module's fused_optimizer")
         if any(shards.optimizer != OptimType.NONE for shards in groups):
             raise ValueError("the tables have a ShardedSparseOptimizer already")
-        lr = _checks.non_negative(lr, "lr")
+        rate = _checks.non_negative(DEFAULT_LEARNING_RATE if lr is None else lr, "lr")
         for shards in groups:
             shards.adopt_rule(
                 read_unfused_rule(
@@ -79,5 +86,5 @@ class ShardedSparseOptimizer(CombinedOptimizer):
                     hyper_parameters,
                 )
             )
-            shards.set_learning_rate(lr)
+            shards._start_at(rate, lr is not None)
         super().__init__(map(_GradientOptimizer, groups))

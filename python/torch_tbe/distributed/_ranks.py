@@ -2,6 +2,7 @@
 
 import json
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +22,7 @@ class Ranks:
         self.rank = rank
         self.size = size
         self.group = group
-        self._scratch: dict[int, Tensor] = {}
+        self._scratch: list[tuple[Tensor, weakref.ref[Tensor]]] = []
 
     @classmethod
     def of(cls, group: Any, device: torch.device) -> "Ranks":
@@ -106,18 +107,27 @@ class Ranks:
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return allocate("a message", shape, dtype, self.device)
 
-    def scratch(self, slot: int, sizes: Sequence[int]) -> Tensor:
-        """Room for floats, until that slot's next use. Fresh host pages cost as much as a copy."""
+    def scratch(self, sizes: Sequence[int]) -> Tensor:
+        """Room for floats, which is used again once the caller has dropped this very tensor.
+
+        Fresh host pages cost as much as a copy.
+        """
         size = sum(sizes)
         if self.device.type != "cpu":
             return self.empty([size])
-        if slot not in self._scratch or len(self._scratch[slot]) < size:
+        free = [i for i, (_, user) in enumerate(self._scratch) if user() is None]
+        free.sort(key=lambda i: len(self._scratch[i][0]))
+        fitting = [i for i in free if len(self._scratch[i][0]) >= size]
+        memory = self._scratch.pop(fitting[0] if fitting else free[-1])[0] if free else None
+        if memory is None or not fitting:
             with torch.inference_mode(False):  # or training could not write to it
-                self._scratch[slot] = self.empty([size + size // 8])
-        return self._scratch[slot][:size]
+                memory = self.empty([size + size // 8])
+        room = memory[:size]
+        self._scratch.append((memory, weakref.ref(room)))
+        return room
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scratch": {}}
+        return vars(self) | {"_scratch": []}
 
 
 class DeferredErrors:

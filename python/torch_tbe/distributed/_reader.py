@@ -1,5 +1,6 @@
 """Reads parts of a checkpoint, on one rank by itself."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _checks
 from .._state_dict import Entries
-from . import _state_dict
+from . import _per_rank, _state_dict
 from ._placements import column_blocks, overlap
+from ._ranks import Ranks
 from ._values import ShardedValues, merge_column_shards
 
 
@@ -30,34 +33,73 @@ def raising_plain_errors(directory: object) -> Iterator[None]:
         raise RuntimeError(f"the checkpoint in {directory} failed: {cause!r}") from error
 
 
-class Reader:
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
-        from torch.distributed.checkpoint.filesystem import FileSystemReader  # slow to import
+def plain_name(name: str) -> str:
+    """Without the step that ``torch.compile`` adds to the path of a module."""
+    return name.replace("._orig_mod.", ".")
 
-        if not (Path(directory) / ".metadata").exists():
+
+class Reader:
+    def __init__(self, directory: str | os.PathLike[str], ranks: Ranks | None = None) -> None:
+        from ._files import Files  # slow to import
+
+        path = Path(_checks.local_path(directory, "directory"))
+        if not (path / ".metadata").exists():
             raise FileNotFoundError(f"there is no complete checkpoint in {directory}")
         self._directory = directory
-        metadata = FileSystemReader(directory).read_metadata()
-
-        class Files(FileSystemReader):
-            def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-                return metadata  # every load would parse it again
-
-        self._files = Files(directory)
-        self._saved: dict[str, Any] = metadata.state_dict_metadata
+        self._files = Files(path)
+        self._stored_names: dict[str, str] = {}
+        self._other_world_sizes: dict[str, int] = {}  # of entries that differ by rank
+        place = (0, 1) if ranks is None else (ranks.rank, ranks.size)
+        for stored in self._files.saved:
+            if (parts := _per_rank.parse(stored)) is None:
+                self._stored_names.setdefault(plain_name(stored), stored)
+            elif parts[1:] == place:
+                self._stored_names[plain_name(parts[0])] = stored
+            elif parts[2] != place[1]:
+                self._other_world_sizes[plain_name(parts[0])] = parts[2]
+        self._saved = {name: self._files.saved[at] for name, at in self._stored_names.items()}
 
     def __contains__(self, name: str) -> bool:
+        if name not in self._saved and name in self._other_world_sizes:
+            raise ValueError(
+                f"{name} differed by rank when {self._other_world_sizes[name]} ranks saved it, so "
+                "it loads only on as many; leave it out of state"
+            )
         return name in self._saved
+
+    def names_under(self, prefix: str) -> list[str]:
+        names = self._saved | self._other_world_sizes
+        return [name for name in names if name.startswith(prefix) and name in self]
+
+    def blank(self, name: str) -> Tensor | None:
+        """A value that ``load`` can fill or replace."""
+        if not hasattr(saved := self._saved[name], "size"):
+            return None
+        return torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
+
+    def shape(self, name: str) -> list[int]:
+        return list(getattr(self._saved[name], "size", []))
 
     def require(self, name: str, value: object) -> None:
         """Raises ValueError unless ``load`` can fill ``value``."""
-        if name not in self._saved:
+        if name not in self:
             raise ValueError(f"the checkpoint in {self._directory} has no {name!r}")
         if isinstance(value, Tensor):
-            found, own = list(getattr(self._saved[name], "size", [])), list(value.shape)
+            found, own = self.shape(name), list(value.shape)
             axes = 1 if getattr(value, "summarises", None) else None
             if found[:axes] != own[:axes]:
                 raise ValueError(f"{name} has shape {found} in the checkpoint, but here {own}")
+            self.require_whole(name)
+
+    def require_whole(self, name: str) -> None:
+        """Torch would leave the missing part as it is."""
+        if chunks := getattr(self._saved.get(name), "chunks", None):
+            found, size = sum(math.prod(each.sizes) for each in chunks), math.prod(self.shape(name))
+            if found < size:
+                raise ValueError(
+                    f"the checkpoint in {self._directory} has only {found} of the {size} values of "
+                    f"{name}; every rank must take part in saving"
+                )
 
     def load(self, entries: dict[str, Any]) -> None:
         """Fills the tensors, and replaces the other values."""
@@ -71,10 +113,10 @@ class Reader:
         self._load(entries)
 
     def _load(self, entries: dict[str, Any]) -> None:
-        from torch.distributed.checkpoint.state_dict_loader import load
-
+        stored = {self._stored_names.get(name, name): name for name in entries}
         with raising_plain_errors(self._directory):
-            load(entries, storage_reader=self._files, no_dist=True)
+            values = self._files.load({at: entries[name] for at, name in stored.items()})
+        entries |= {stored[at]: value for at, value in values.items()}
 
     def _load_from_other_column_shards(self, name: str, state: ShardedValues) -> None:
         assert state.summarises is not None
@@ -99,7 +141,8 @@ class Reader:
         versions = [n for n in self._saved if n.endswith(_state_dict.VERSION_KEY)]
         start = f"{prefix.removesuffix('.')}." if prefix else ""
         modules = [n.removesuffix(_state_dict.VERSION_KEY) for n in versions if n.startswith(start)]
-        starts, headers = [], {}
+        starts = []
+        headers: dict[str, Any] = {}
         for table in tables:
             own = f"{_state_dict.TABLES_KEY}.{table}."
             found = [m for m in modules if m + own + _state_dict.LAYOUT_KEY in self._saved]
@@ -109,12 +152,10 @@ class Reader:
                     f"and have a table {table!r}; there must be one"
                 )
             starts.append(found[0] + own)
-            keys = [_state_dict.LAYOUT_KEY, *_state_dict.Clock._fields]
+            keys = [_state_dict.LAYOUT_KEY, *_state_dict.CLOCK_TYPES]
             for name in [found[0] + _state_dict.VERSION_KEY, *(starts[-1] + key for key in keys)]:
-                if saved := self._saved.get(name):
-                    headers[name] = torch.empty(
-                        saved.size, dtype=saved.properties.dtype, device="cpu"
-                    )
+                if name in self._saved:
+                    headers[name] = self.blank(name)
         self._load(headers)
         for name in headers.keys() & versions:
             _state_dict.require_own_version(headers[name].item())

@@ -15,9 +15,6 @@ from ._ranks import Ranks
 from ._row_cuts import cut_by_rows
 from ._shards import Request, Shards, Wanted
 
-# The two messages of floats that exist at one time.
-_AT_HOME, _AT_THE_SHARDS = range(2)
-
 
 class Route:
     """A group's sharded features, or its replicated ones: for those, a rank is a world of one."""
@@ -103,7 +100,7 @@ class Trip:
         route, ranks = self.route, self.route.ranks
         request = self._receive_request(counts, weights)
         sums, self._backward = route.shards.look_up(request, wanted)
-        room = ranks.scratch(_AT_HOME, self._answer_sizes)
+        room = ranks.scratch(self._answer_sizes)
         answers = ranks.exchange(sums, self._sum_sizes, self._answer_sizes, room)
         for cut, blocks in self._by_cut(answers).items():
             cut.read_answers(blocks, [outputs[feature] for feature in cut.channel.features])
@@ -125,15 +122,20 @@ class Trip:
         return Request(bag_counts, ids, offsets, weights, size, self.route.for_replicas)
 
     def backward(
-        self, gradients: Sequence[Tensor], factor: float, weights_gradient: Tensor | None
+        self,
+        gradients: Sequence[Tensor],
+        factor: float,
+        trains: bool,
+        weights_gradient: Tensor | None,
     ) -> None:
-        """Updates the shards with ``factor`` times the gradients; fills in its part of the last."""
+        """Gives the shards ``factor`` times the gradients, and fills in its part of the last."""
         ranks = self.route.ranks
-        message = ranks.scratch(_AT_HOME, self._answer_sizes)
+        message = ranks.scratch(self._answer_sizes)
         for cut, blocks in self._by_cut(message).items():
             cut.write_gradients(blocks, [gradients[f] for f in cut.channel.features], factor)
-        room = ranks.scratch(_AT_THE_SHARDS, self._sum_sizes)
-        per_id = self._backward(ranks.exchange(message, self._answer_sizes, self._sum_sizes, room))
+        room = ranks.scratch(self._sum_sizes)
+        received = ranks.exchange(message, self._answer_sizes, self._sum_sizes, room)
+        per_id = self._backward(received, trains)
         if per_id is not None and weights_gradient is not None:
             per_id = ranks.exchange(per_id, self._ids_received, self._ids_sent)
             for cut, shares in self._by_cut(per_id, per_id=True).items():

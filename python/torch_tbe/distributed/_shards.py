@@ -40,8 +40,9 @@ class Wanted(NamedTuple):
     sample_weights_gradient: bool
 
 
-# Takes the gradient of the sums; returns that of the per-sample weights, if it is wanted.
-Backward = Callable[[Tensor], Tensor | None]
+# Takes the gradient of the sums, and whether this backward pass trains the tables. Returns the
+# gradient of the per-sample weights, if it is wanted.
+Backward = Callable[[Tensor, bool], Tensor | None]
 
 
 class Shards(Protocol):

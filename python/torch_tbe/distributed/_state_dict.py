@@ -1,5 +1,6 @@
 """The state dict of sharded tables. It goes table by table, and says nothing of plan or groups."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,12 +11,13 @@ from torch import Tensor
 from .. import _checks
 from .._layout import WEIGHTS, Quantity
 from .._optimizer import MAX_STEP
+from .._rows import Decay
 from .._state_dict import Entries, decode_text, encode_text, require_version
 from .._tables import Tables
 from ._shards import Shards
 from ._values import ShardedValues, StoredValues
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_KEY = "_format_version"
 TABLES_KEY = "embedding_bags"
 LAYOUT_KEY = "layout"
@@ -24,16 +26,42 @@ LAYOUT_KEY = "layout"
 _LAYOUT_BYTES = 512
 
 
+CLOCK_TYPES = {"step": torch.int64, "learning_rate": torch.float64, "seed": torch.int64}
+
+
+class Settings(NamedTuple):
+    """The second line of a table's layout, which need not match. Version 1 has none.
+
+    They have no keys of their own, since torch's loader refuses a checkpoint that lacks a key.
+    """
+
+    starting_rate: float | None = None
+    decay: Decay | None = None  # if the tables decay globally
+
+    @classmethod
+    def read(cls, layout: Tensor) -> "Settings":
+        if not (line := decode_text(layout.tolist()).partition("\n")[2]):
+            return cls()
+        starting_rate, decay = json.loads(line)
+        return cls(starting_rate, decay and Decay(*decay))
+
+
 class Clock(NamedTuple):
     """The scalars that the tables of a group share."""
 
     step: int
     learning_rate: float
     seed: int
+    starting_rate: float | None
 
     @classmethod
     def of(cls, module: Tables[Any]) -> "Clock":
-        return cls(module.get_optimizer_step(), module.get_learning_rate(), int(module.seed))
+        return cls(
+            module.get_optimizer_step(),
+            module.get_learning_rate(),
+            int(module.seed),
+            module._starting_rate,
+        )
 
     @classmethod
     def read(cls, entries: Entries, prefixes: Sequence[str]) -> "Clock":
@@ -42,6 +70,7 @@ class Clock(NamedTuple):
                 _checks.integer(entries.scalar(f"{p}step"), f"{p}step", 0, MAX_STEP),
                 _checks.non_negative(entries.scalar(f"{p}learning_rate"), f"{p}learning_rate"),
                 _checks.integer(entries.scalar(f"{p}seed"), f"{p}seed", -(2**63), 2**63 - 1),
+                Settings.read(entries.tensor(p + LAYOUT_KEY)).starting_rate,
             )
             for p in prefixes
         ]
@@ -54,15 +83,14 @@ class Clock(NamedTuple):
         return clocks[0]
 
     def entries(self) -> dict[str, Tensor]:
-        dtypes = {"step": torch.int64, "learning_rate": torch.float64, "seed": torch.int64}
         return {
-            name: torch.tensor([value], dtype=dtypes[name], device="cpu")
-            for name, value in self._asdict().items()
+            name: torch.tensor([getattr(self, name)], dtype=dtype, device="cpu")
+            for name, dtype in CLOCK_TYPES.items()
         }
 
     def store(self, module: Tables[Any]) -> None:
         module.set_optimizer_step(self.step)
-        module._store_learning_rate(self.learning_rate)
+        module._resume_learning_rate(self.learning_rate, self.starting_rate)
         module.seed.fill_(self.seed)
 
 
@@ -85,12 +113,14 @@ def require_own_version(version: object) -> None:
 
 
 def require_layout(table: str, saved: Tensor, own: str) -> None:
-    if (found := decode_text(saved.tolist())) != own:
+    if (found := decode_text(saved.tolist()).partition("\n")[0]) != own:
         raise ValueError(f"table {table!r} was saved with '{found}', but here it has '{own}'")
 
 
 def table_entries(shards: Shards, table: int) -> dict[str, Tensor]:
-    header = {LAYOUT_KEY: encode_text(shards.layout(table), _LAYOUT_BYTES)}
+    settings = Settings(shards.module._starting_rate, shards.module._config.global_decay)
+    layout = f"{shards.layout(table)}\n{json.dumps(settings)}"
+    header = {LAYOUT_KEY: encode_text(layout, _LAYOUT_BYTES)}
     return {**shards.entries(table), **header, **Clock.of(shards.module).entries()}
 
 

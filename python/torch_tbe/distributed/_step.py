@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _backward_pass
 from .._autograd import refuse_create_graph
 from .._enums import PoolingMode
+from .._uncompiled import uncompiled
 from ._batch import Batch, BatchReader, Feature
 from ._ranks import Ranks
 from ._routes import Trip, make_routes
@@ -55,6 +57,7 @@ class Stepper:
             if (limit := limits[each.table.name]) is not None
         }
 
+    @uncompiled  # message sizes depend on the ids
     def run(
         self, reader: BatchReader, inputs: Sequence[Any], anchor: Tensor, dtype: torch.dtype
     ) -> Tensor | Embeddings:
@@ -172,10 +175,14 @@ class _Step:
         scales = self.batch.lengths.clamp(min=1).float().reciprocal_()[:, None]
         return {feature: scales[bounds[feature] : bounds[feature + 1]] for feature in means}
 
-    def backward(self, output_gradients: Sequence[Tensor]) -> Tensor | None:
+    def backward(self, output_gradients: Sequence[Tensor], trains: bool) -> Tensor | None:
         """Returns the gradient of the per-sample weights, if any rank wants one."""
         stepper, batch, factor = self._stepper, self.batch, self._stepper.factor
-        trips = [trip for trip, _, wanted in self._trips if any(wanted)]
+        trips = [
+            trip
+            for trip, _, wanted in self._trips
+            if (wanted.update and trains) or wanted.sample_weights_gradient
+        ]
         if not trips:
             return None
         if not stepper.is_current:
@@ -189,7 +196,7 @@ class _Step:
         wants_result = self._wants_weights_gradient
         result = gradients[0].new_zeros(len(batch.indices)) if wants_result else None
         for trip in trips:
-            trip.backward(gradients, factor, result)
+            trip.backward(gradients, factor, trains, result)
         if result is None:
             return None
         if batch.feature_requires_grad is not None:
@@ -203,7 +210,7 @@ class _Lookup(torch.autograd.Function):
     def forward(
         ctx: Any, step: _Step, sample_weights: Tensor | None, anchor: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.step = step
+        ctx.step, ctx.anchor = step, anchor
         return step.forward()
 
     @staticmethod
@@ -219,5 +226,6 @@ class _Lookup(torch.autograd.Function):
             raise RuntimeError("a second backward through a lookup needs retain_graph=True")
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.step = None  # as autograd frees saved tensors; SSD rows are released with it
-        weights_gradient = step.backward(gradients)
+        trains = _backward_pass.trains(ctx.anchor, ctx.next_functions[-1][0])
+        weights_gradient = step.backward(gradients, trains)
         return None, weights_gradient if ctx.needs_input_grad[1] else None, None

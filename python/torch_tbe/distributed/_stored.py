@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -44,6 +45,11 @@ class StoredShards:
             device=ranks.device,
             **arguments,
         )
+        if ranks.size > 1:
+            # If one rank committed at its exit and another failed, the directory would not open.
+            self.module._rows.commits_when_dropped = False
+            alive = weakref.proxy(self)
+            self.module._rows.holds = lambda table, ids: alive.is_own(table, ids)
 
     def record(self, placements: Sequence[Placement]) -> None:
         """Notes on disk that the last flush has all of this rank's rows under ``placements``."""
@@ -63,9 +69,9 @@ class StoredShards:
         with self.ranks.together(), torch.set_grad_enabled(any(wanted)), unhooked:
             sums = self.module(request.ids, request.offsets, weights, None, sizes)
 
-        def backward(gradient: Tensor) -> Tensor | None:
+        def backward(gradient: Tensor, trains: bool) -> Tensor | None:
             with self.ranks.together():
-                sums.backward(gradient, retain_graph=True)
+                sums.backward(gradient, retain_graph=True, inputs=None if trains else weights)
             if weights is None:
                 return None
             result, weights.grad = weights.grad, None

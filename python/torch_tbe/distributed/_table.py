@@ -88,7 +88,8 @@ class Group:
     def settings(self) -> str:
         """What the fused parameters come to, however they were spelled."""
         config = self.options.config
-        plain = self.options._asdict() | {"config": (config.in_training, config.states)}
+        plain = self.options._asdict() | {"config": (config.arguments, config.states)}
+        del plain["is_rate_given"]
         return repr(plain)
 
 

@@ -3,8 +3,12 @@
 import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._layout import PREV_ITER
+from .._rows import Decay, apply_pending_decay
+from .._state_dict import Entries
 from .._tables import Tables
 from ..ssd import SSDTableBatchedEmbeddingBags
 from . import _state_dict
@@ -39,7 +43,16 @@ def load_unsharded(
             _state_dict.require_layout(name, layout, own)
 
     if stored is None:
+        owed = [
+            None if clock else _owed_decay(reader, saved, at, module, t)
+            for t, at in enumerate(prefixes)
+        ]
         _load_views(reader, module, prefixes, with_states=clock is not None)
+        for weights, each in zip(module._views(module._weights), owed, strict=True):
+            if each is not None:
+                prev_iter, saved_clock, decay = each
+                steps, rate = prev_iter.to(weights.device), saved_clock.learning_rate
+                apply_pending_decay(weights, steps, saved_clock.step, rate, decay, None)
     else:
         stored._rows.is_incomplete = True
         for table, at in enumerate(prefixes):
@@ -54,6 +67,30 @@ def load_unsharded(
     if stored is not None:
         stored._rows.is_incomplete = False
         stored.flush()
+
+
+def _owed_decay(
+    reader: Reader, saved: Entries, prefix: str, module: Tables[Any], table: int
+) -> tuple[Tensor, _state_dict.Clock, Decay] | None:
+    """If rows of the saved table are owed global decay: their ``prev_iter``, and what it takes."""
+    if (name := prefix + PREV_ITER) not in reader:
+        return None
+    rows, dim, *_ = module.embedding_specs[table]
+    entry = ShardedValues([rows], torch.empty(rows, dtype=torch.int64, device="cpu"), [0])
+    entry.summarises = range(dim), dim
+    reader.require(name, entry)
+    reader.load({name: entry})
+    clock = _state_dict.Clock.read(saved, [prefix])
+    if not ((entry.local > 0) & (entry.local < clock.step)).any():
+        return None
+    decay = _state_dict.Settings.read(saved.tensor(prefix + _state_dict.LAYOUT_KEY)).decay
+    if (decay := decay or module._config.global_decay) is None:
+        raise ValueError(
+            f"rows of {module._label(table)} are owed global weight decay, which a checkpoint of "
+            "version 1 does not record; give the module the weight_decay and weight_decay_mode "
+            "that it was trained with"
+        )
+    return entry.local, clock, decay
 
 
 def _load_views(

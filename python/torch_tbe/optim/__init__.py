@@ -1,5 +1,6 @@
 """Optimizers for table-batched embeddings. docs/optimizers.md describes them."""
 
+from .._parameters import dense_parameters
 from ._combined import CombinedOptimizer
 from ._fused import EmbeddingFusedOptimizer, KeyValueEmbeddingFusedOptimizer
 from ._sparse_optimizer import SparseOptimizer
@@ -14,4 +15,5 @@ __all__ = [
     "WarmupOptimizer",
     "WarmupPolicy",
     "WarmupStage",
+    "dense_parameters",
 ]

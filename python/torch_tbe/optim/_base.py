@@ -1,7 +1,7 @@
 """The bases of this package's optimizers."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -70,6 +70,14 @@ class OptimizerView(CheckedOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         """Like torch's, without hooks and the ``step`` that a scheduler has put in."""
         return {k: v for k, v in vars(self).items() if k != "step" and not k.endswith("_hooks")}
+
+
+def refuse_grad_scaler() -> NoReturn:
+    raise RuntimeError(
+        "a GradScaler cannot take a fused optimizer, whose update is made in backward with the "
+        "scaled gradient; use bfloat16 without a scaler, or optimizer=OptimType.NONE with a "
+        "SparseOptimizer"
+    )
 
 
 def require_header(saved: Mapping[str, Any], header: Mapping[str, Any]) -> None:

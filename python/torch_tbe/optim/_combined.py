@@ -68,6 +68,13 @@ class CombinedOptimizer(OptimizerView):
                 result[f"{position}.{name}" if name in result else name] = state
         return result
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler asks this before it steps, so the members that refuse one can raise."""
+        for _, member in self._members:
+            getattr(member, "_step_supports_amp_scaling", None)
+        return False
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         for _, member in self._members:
             member.zero_grad(set_to_none)

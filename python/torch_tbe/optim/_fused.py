@@ -10,9 +10,9 @@ from torch import Tensor
 from .. import _checks
 from .._enums import OptimType
 from .._layout import PREV_ITER
-from .._optimizer import MAX_STEP
+from .._optimizer import MAX_STEP, learning_rate_of
 from .._tables import Tables
-from ._base import Commit, OptimizerView, read_entry, require_header, spell_out
+from ._base import Commit, OptimizerView, read_entry, refuse_grad_scaler, require_header, spell_out
 
 FORMAT_VERSION = 1
 
@@ -34,7 +34,7 @@ class _Group(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "lr":
-            self._module.set_learning_rate(value)
+            self._module.set_learning_rate(learning_rate_of(self._others, value))
         elif name == "betas" or name in self._module._config.values:
             self._module.update_hyper_parameters(spell_out(name, value))
         else:
@@ -95,6 +95,11 @@ class FusedOptimizer(OptimizerView):
             for name, views in zip(self._names, self._module.split_optimizer_states(), strict=True)
         }
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler asks this before it steps."""
+        refuse_grad_scaler()
+
     def _step(self) -> None:
         """Backward has made the update."""
 
@@ -124,7 +129,7 @@ class FusedOptimizer(OptimizerView):
         require_header(group, {"params": self._names})
         del group["params"]
         step = _checks.integer(saved["step"], "step", 0, MAX_STEP)
-        self._module._config.check_group(group)
+        group = self._module._config.read_group(group)
 
         frozen = self._module.frozen_tables
         copies: list[tuple[Tensor, Tensor]] = []

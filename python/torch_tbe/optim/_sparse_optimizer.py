@@ -11,9 +11,10 @@ from .. import _checks, _library
 from .._enums import OptimType, PoolingMode, SparseType, WeightDecayMode
 from .._layout import allocate, buffer_names, describe_tables
 from .._module import TableBatchedEmbeddingBags
-from .._optimizer import OptimizerConfig
+from .._optimizer import OptimizerConfig, learning_rate_of
 from .._options import DEFAULT_LEARNING_RATE
 from .._sparse import GradientLayout
+from .._views import TableView
 from ._base import CheckedOptimizer, Commit, read_entry, require_header, spell_out
 
 FORMAT_VERSION = 1
@@ -146,8 +147,10 @@ class SparseOptimizer(CheckedOptimizer):
 
     def _update(self) -> None:
         module, group = self._module, self.param_groups[0]
-        self._config.set({name: group[name] for name in self._config.tunable})
-        rule = self._config.in_training
+        tunable = self._config.tunable
+        if changed := {name: group[name] for name in tunable if group[name] != tunable[name]}:
+            self._config.set(changed)
+        rule = self._config.arguments
         if self._batch.trainable != module._trainable:
             self._batch = _describe_batch(module, self._config)
         batch = self._batch
@@ -168,7 +171,7 @@ class SparseOptimizer(CheckedOptimizer):
             None,
             rule.optimizer,
             rule.parameters,
-            torch.full_like(module.learning_rate_tensor, _checks.non_negative(group["lr"], "lr")),
+            torch.full_like(module.learning_rate_tensor, learning_rate_of(group, group["lr"])),
             tensors["step"],
             module.seed if module.stochastic_rounding else None,
             *rule[2:],
@@ -178,7 +181,7 @@ class SparseOptimizer(CheckedOptimizer):
         """For each table, a view of each state."""
         specs, tensors = self._module.embedding_specs, self._state_tensors()
         states = [state.views(specs, tensors.__getitem__) for state in self._config.states]
-        return [[views[table] for views in states] for table in range(len(specs))]
+        return [[TableView.of(views[table]) for views in states] for table in range(len(specs))]
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
@@ -196,7 +199,7 @@ class SparseOptimizer(CheckedOptimizer):
         """Copies in place, where torch's own would cast the states to the weights' dtype."""
         group, header = state_dict["param_groups"][0], self._header()
         require_header(group, header)
-        self._config.check_group(group)
+        group = self._config.read_group(group)
         tensors = self._state_tensors()
         saved = {name: t for state in state_dict["state"].values() for name, t in state.items()}
         shapes = [{name: list(t.shape) for name, t in each.items()} for each in (saved, tensors)]

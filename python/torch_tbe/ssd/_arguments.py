@@ -86,7 +86,10 @@ def read_directory(backend_type: object, directory: Path | None) -> str | None:
     backend = as_member(BackendType, backend_type, "backend_type")
     if backend == BackendType.DRAM:
         if directory is not None:
-            _checks.warn("ssd_storage_directory has no effect: backend_type is DRAM")
+            raise ValueError(
+                "ssd_storage_directory is given, but backend_type DRAM keeps nothing on disk; "
+                "use BackendType.SSD, or leave the directory out and save with snapshot()"
+            )
         return None
     if backend != BackendType.SSD:
         raise ValueError(f"backend_type {backend.name} is not supported; allowed are SSD and DRAM")
@@ -95,13 +98,7 @@ def read_directory(backend_type: object, directory: Path | None) -> str | None:
             f"ssd_storage_directory is {directory!r}, but a list of directories is not supported; "
             "give a name with a comma as a pathlib.Path"
         )
-    return read_path(directory, "ssd_storage_directory")
-
-
-def read_path(directory: object, argument: str) -> str:
-    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
-        raise ValueError(f"{argument} is {directory!r}; it must be the path of a directory")
-    return os.path.realpath(directory)
+    return _checks.local_path(directory, "ssd_storage_directory")
 
 
 class Initializer(NamedTuple):

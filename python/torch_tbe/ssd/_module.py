@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -43,7 +43,7 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
         backend_type: BackendType = BackendType.SSD,
         ssd_uniform_init_lower: float = -0.01,
         ssd_uniform_init_upper: float = 0.01,
-        ssd_init_seed: int = 0,
+        ssd_init_seed: int | None = None,
         optimizer: OptimType = OptimType.EXACT_ROWWISE_ADAGRAD,
         device: torch.device | str | int | None = None,
         **options: Any,
@@ -66,7 +66,11 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
         self._describe()
 
         directory = _arguments.read_directory(backend_type, ssd_storage_directory)
-        initializer = _arguments.read_initializer(
+        # First values go by a table's name. Without names, only the seed sets two modules apart.
+        self._is_init_seed_given = ssd_init_seed is not None
+        if ssd_init_seed is None:
+            ssd_init_seed = int(self._first_seed) if names is None else 0
+        self._initializer = _arguments.read_initializer(
             ssd_init_seed, ssd_uniform_init_lower, ssd_uniform_init_upper, shared.weights_dtype
         )
         cache = CacheOptions(
@@ -77,40 +81,61 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
             _arguments.read_cache_size(cache_bytes, cache_sets),
             as_member(CacheAlgorithm, cache_algorithm, "cache_algorithm"),
         )
-        self._layout = _record.describe_layout(
-            specs, names, self.optimizer.value, self._quantities, initializer
-        )
-        self._open(directory, cache, initializer)
-        if "learning_rate" in options and shared.learning_rate != self._learning_rate:
-            _checks.warn(
-                f"learning_rate={shared.learning_rate} has no effect: the store goes on with "
-                f"{self._learning_rate}, which set_learning_rate() changes"
-            )
+        self._snapshot_moment: tuple[int, int] | None = None  # the step and the edits
+        self._stored_starting_rate: float | None = None
+        self._open(directory, cache)
 
-    def _open(
-        self, directory: str | None, cache: CacheOptions, initializer: _arguments.Initializer
-    ) -> None:
+    def _open(self, directory: str | None, cache: CacheOptions) -> None:
         with contextlib.ExitStack() as unless_opened:
             store = unless_opened.enter_context(contextlib.closing(open_store(directory)))
-            record = store.metadata()
-            progress = record and _record.decode(record, self._layout, str(directory))
-            initializers = initializer.for_tables(cache, self.table_names)
+            progress = None
+            if record := store.metadata():
+                self._initializer, progress = self._decode(record, str(directory))
+            initializers = self._initializer.for_tables(cache, self.table_names)
             self._rows = StoredRows(cache, store, directory, initializers, self.current_device)
+            unless_opened.callback(self._rows.close)
             if progress:
                 self._resume(progress)
             else:
+                self._share_record()
                 self.flush()
             unless_opened.pop_all()
+        self._rows.commits_when_dropped = directory is not None
 
-    def _progress(self) -> _record.Progress:
-        step = self.get_optimizer_step()
-        return _record.Progress(step, self._learning_rate, int(self.seed), self._rows.edits)
+    def _layout_with(self, initializer: _arguments.Initializer) -> dict[str, Any]:
+        specs, optimizer = self.embedding_specs, self.optimizer.value
+        return _record.describe_layout(
+            specs, self.table_names, optimizer, self._quantities, initializer
+        )
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        return self._layout_with(self._initializer)
+
+    def _decode(self, record: str, path: str) -> tuple[_arguments.Initializer, _record.Progress]:
+        initializer = self._initializer
+        if not self._is_init_seed_given and self.table_names is None:
+            initializer = initializer._replace(seed=_record.init_seed(record))
+        return initializer, _record.decode(record, self._layout_with(initializer), path)
+
+    def _share_record(self) -> None:
+        """The rows may outlive this module, and then commit without it."""
+        arguments = self._layout, self._buffers, self._starting_rate
+        self._rows.encode_record = partial(_record.encode, *arguments)
+
+    def _resume_learning_rate(self, lr: float, starting_rate: float | None) -> None:
+        super()._resume_learning_rate(lr, starting_rate)
+        self._share_record()
 
     def _resume(self, progress: _record.Progress) -> None:
         self.set_optimizer_step(progress.step)
-        self._store_learning_rate(progress.learning_rate)
+        self._resume_learning_rate(progress.learning_rate, progress.starting_rate)
+        self._stored_starting_rate = progress.starting_rate
         self.seed.fill_(progress.seed)
         self._rows.edits = progress.edits
+
+    def _moment(self) -> tuple[int, int]:
+        return self.get_optimizer_step(), self._rows.edits
 
     def _row_cache(self) -> StoredRows:
         return self._rows
@@ -161,22 +186,27 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
 
     def flush(self, force: bool = False) -> None:
         """Commits all rows, the step and the learning rate at once. ``force`` is always implied."""
-        with self._rows:
-            self._rows.commit(_record.encode(self._layout, self._progress()))
+        self._rows.commit()
 
     def snapshot(self, directory: Path) -> None:
         """Flushes, and saves that state in a new directory, which is a store of its own."""
-        path = _arguments.read_path(directory, "directory")
+        path = _checks.local_path(directory, "directory")
         with self._rows:
-            self._rows.save_to(path, _record.encode(self._layout, self._progress()))
+            self._rows.save_to(path)
+            self._snapshot_moment, self._stored_starting_rate = self._moment(), self._starting_rate
 
     def load_snapshot(self, directory: Path) -> None:
         """Goes back to a snapshot, which stays as it is, and flushes."""
-        path = _arguments.read_path(directory, "directory")
+        path = _checks.local_path(directory, "directory")
         with self._rows, open_snapshot(path) as snapshot:
-            progress = _record.decode(str(snapshot.metadata()), self._layout, path)
+            initializer, progress = self._decode(str(snapshot.metadata()), path)
             self._rows.replace_with(snapshot)
+            if initializer != self._initializer:
+                self._initializer = initializer
+                self._rows.set_initializers(initializer.for_tables(self._rows.options, None))
             self._resume(progress)
+            self._rows.is_incomplete = False
+            self._snapshot_moment = self._moment()
             self._stop_decay(self.frozen_tables)
             self.flush()
 
@@ -198,7 +228,7 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
     # Attributes, as torch.distributed.checkpoint expects of every key of a state dict.
     @property
     def _format_version(self) -> Tensor:
-        return torch.tensor([_record.FORMAT_VERSION], device="cpu")
+        return torch.tensor([_record.STATE_DICT_VERSION], device="cpu")
 
     @property
     def _edits(self) -> Tensor:
@@ -211,6 +241,10 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
         # Copies: loading compares them with the module's, and a checkpoint fills them in place.
         for name in ("_format_version", "_edits", "iter", "seed", "learning_rate_tensor"):
             destination[prefix + name] = getattr(self, name).clone()
+        if (moment := self._moment()) != self._snapshot_moment:
+            entry = destination[prefix + "_edits"].as_subclass(_record.NeedsSnapshot)
+            entry.has_snapshot = lambda: moment == self._snapshot_moment
+            destination[prefix + "_edits"] = entry
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A state dict has no rows, so it loads only if the store is where the dict was made."""
@@ -219,7 +253,8 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
         own = {name: getattr(self, name) for name in ("iter", "seed", "_edits")}
         try:
             if entries:
-                self._store_learning_rate(_record.require_same_rows(entries, own))
+                rate = _record.require_same_rows(entries, own)
+                self._resume_learning_rate(rate, self._stored_starting_rate)
         except ValueError as error:
             errors.append(f"{prefix.removesuffix('.') or type(self).__name__}: {error}")
             return

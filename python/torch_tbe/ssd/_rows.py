@@ -1,11 +1,13 @@
 """A store behind the row cache, and access to its rows outside a lookup."""
 
-import atexit
 import contextlib
 import gc
+import multiprocessing.util
 import os
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -35,6 +37,8 @@ def open_snapshot(directory: str) -> Iterator[_native.Store]:
 class StoredRows(RowCache):
     """Ids are int64, contiguous, on the host and inside their table; rows are packed, as uint8."""
 
+    is_closed = True  # until it is made
+
     def __init__(
         self,
         options: CacheOptions,
@@ -49,9 +53,14 @@ class StoredRows(RowCache):
         self.is_being_loaded = False  # from a sharded checkpoint, which brings its own step
         self.is_incomplete = False  # a load has deleted rows, and not yet brought all new ones
         self.edits = 0
+        self.encode_record: Callable[[int], str] | None = None  # for so many edits
+        self.commits_when_dropped = False
+        # Set for a rank's shards: which of these ids of this table the rank holds.
+        self.holds: Callable[[int, Tensor], Tensor] | None = None
         self._store = store
         self._row_bytes = [self.layout(table).bytes for table in range(len(options.specs))]
         _OPEN.add(self)
+        _close_all_at_exit(os.getpid())
 
     def _prepare(self) -> None:
         if self.is_closed:
@@ -109,28 +118,49 @@ class StoredRows(RowCache):
                 "or close(flush=False) and reopen them as of the last flush"
             )
 
-    def commit(self, record: str) -> None:
+    def _record(self) -> str:
+        assert self.encode_record is not None
+        return self.encode_record(self.edits)
+
+    def commit(self) -> None:
         with self:
             self.require_complete()
-            self.native.commit(self._store, record)
+            self.native.commit(self._store, self._record())
 
-    def save_to(self, directory: str, record: str) -> None:
+    def save_to(self, directory: str) -> None:
         if directory == self.directory:
             raise ValueError(f"{directory} is the module's own directory; flush() saves there")
         self.require_complete()
         with self, contextlib.closing(open_store(directory)) as target:
             if target.metadata() is not None:
                 raise FileExistsError(f"there is a store or snapshot in {directory} already")
-            self.commit(record)
+            self.commit()
             target.replace_with(self._store, self._row_bytes)
-            target.commit(record)
+            target.commit(self._record())
 
     def replace_with(self, snapshot: _native.Store) -> None:
         with self:
             self.native.wait()
             self._store.replace_with(snapshot, self._row_bytes)
+            self.is_incomplete = True  # until the caller has set the step of these rows
             self.native.discard_all()
-            self.is_incomplete = False
+
+    def set_initializers(self, initializers: list[_native.Initializer]) -> None:
+        """For an empty cache."""
+        with self:
+            self._initializers = initializers
+            self._open(self._device)
+            self.moves += 1
+
+    def __del__(self) -> None:
+        """Like a file, it keeps what was written to it."""
+        if self.is_closed or os.getpid() != self._process:
+            return
+        try:
+            if self.commits_when_dropped and not self.is_incomplete:
+                self.commit()
+        finally:
+            self.close()
 
     def close(self) -> None:
         """Commits nothing."""
@@ -144,8 +174,18 @@ class StoredRows(RowCache):
             self._store.close()
 
 
-@atexit.register
+@cache
+def _close_all_at_exit(process: int) -> None:
+    """Unlike a function given to atexit, this one also runs in a child of multiprocessing."""
+    multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+
+
 def _close_all() -> None:
     """RocksDB's threads must end before its library does."""
-    for rows in list(_OPEN):
-        rows.close()
+    error = sys.exc_info()[1]  # In a child, the exception that ends it is still being raised.
+    if error is None and not hasattr(sys, "ps1"):  # At a prompt, an error ends nothing.
+        error = getattr(sys, "last_value", None)
+    has_failed = bool(error.code) if isinstance(error, SystemExit) else error is not None
+    with contextlib.ExitStack() as even_if_one_fails:
+        for rows in list(_OPEN):
+            even_if_one_fails.callback(rows.close if has_failed else rows.__del__)

@@ -80,16 +80,17 @@ class RowsView:
         if index is Ellipsis:
             index = slice(None)
         if not isinstance(index, slice):
-            self._rows.erase(self._table, self._ids_of(index).view(-1))
+            self._rows.erase(self._table, self._own(self._ids_of(index)).view(-1))
             return
         span = self._range(index)  # perhaps of 2^63 ids, so it is the existing ones that are listed
-        for ids in self.ids():
+        for ids in self._rows.ids(self._table):
             is_inside = (ids >= span.start) & (ids < span.stop)
             self._rows.erase(self._table, ids[is_inside & ((ids - span.start) % span.step == 0)])
 
     def ids(self) -> Iterator[Tensor]:
         """The ids of the rows that exist, some at a time and in no promised order."""
-        return self._rows.ids(self._table)
+        holds, chunks = self._rows.holds, self._rows.ids(self._table)
+        return chunks if holds is None else (ids[holds(self._table, ids)] for ids in chunks)
 
     def items(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The same ids, with their values."""
@@ -112,7 +113,18 @@ class RowsView:
             raise IndexError(f"too many indices for {self}")
         if columns and not isinstance(columns[0], int | slice | EllipsisType):
             raise IndexError(f"the columns are {columns[0]!r}; allowed are an integer and a slice")
-        return self._ids_of(rows), tuple(columns)
+        return self._own(self._ids_of(rows)), tuple(columns)
+
+    def _own(self, ids: Tensor) -> Tensor:
+        """Here, the row of another rank would read as one that was never trained."""
+        if self._rows.holds is not None:
+            flat = ids.view(-1)
+            for id in flat[~self._rows.holds(self._table, flat)][:1].tolist():
+                raise IndexError(
+                    f"id {id} of {self._label} belongs to another rank; ids() and items() give "
+                    "this rank's rows, and a lookup gives any"
+                )
+        return ids
 
     def _range(self, index: slice) -> range:
         span = range(len(self))[index]

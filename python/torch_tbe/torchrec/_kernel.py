@@ -81,12 +81,12 @@ class KernelFactory(metaclass=_KernelFactoryType):
     """Stands for FBGEMM's class: it makes our module, and still recognises FBGEMM's."""
 
 
-def kernels_in(module: nn.Module) -> Iterator[tuple[Kernel, Sequence[Any]]]:
-    """Each of our modules in the sharded collections, with TorchRec's configs of its tables."""
+def kernels_in(module: nn.Module) -> Iterator[tuple[Kernel, Any]]:
+    """Each of our modules in the sharded collections, with TorchRec's module round it."""
     # A collection keeps its lookups in a plain list, where ``modules()`` does not look.
     for lookup in getattr(module, "_lookups", []):
         for wrapper in lookup.modules():
             if isinstance(kernel := getattr(wrapper, "_emb_module", None), Kernel):
-                yield kernel, wrapper.config.embedding_tables
+                yield kernel, wrapper
     for child in module.children():
         yield from kernels_in(child)

@@ -5,11 +5,30 @@ from typing import Any
 from torchrec.distributed import batched_embedding_kernel
 from torchrec.optim import keyed
 
+from ..optim._base import refuse_grad_scaler
+from ._kernel import Kernel
+
 
 class EmbeddingFusedOptimizer(batched_embedding_kernel.EmbeddingFusedOptimizer):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        """TorchRec saves no step, which the bias correction of Adam and LAMB needs."""
+        super().__init__(*arguments, **keywords)
+        kernel = self._emb_module
+        if isinstance(kernel, Kernel) and "beta1" in kernel._config.tunable:
+            for name, parameter in self.params.items():
+                # A plain tensor, so that a checkpoint loads under any plan.
+                self.state[parameter].setdefault(
+                    f"{name.removesuffix('.weight')}.iter", kernel.iter
+                )
+
     @property
     def optimizer_key(self) -> str | None:
         return getattr(self._emb_module, "optimizer_key", None)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler asks this before it steps."""
+        return refuse_grad_scaler() if isinstance(self._emb_module, Kernel) else False
 
 
 class CombinedOptimizer(keyed.CombinedOptimizer):  # type: ignore[misc]

@@ -4,12 +4,14 @@ from typing import Any
 
 from torch import nn
 from torchrec.distributed import batched_embedding_kernel, embedding, embeddingbag, utils
+from torchrec.optim import keyed
 
 from ._kernel import KernelFactory, kernels_in
 from ._optimizers import CombinedOptimizer, EmbeddingFusedOptimizer
 from ._reshard import carry_over, local_shards
 
 _update_shards = embeddingbag.ShardedEmbeddingBagCollection.update_shards
+_load_state_dict = keyed.KeyedOptimizer.load_state_dict
 _quantize = utils.EmbeddingQuantizationUtils.quantize_embedding_modules
 
 
@@ -32,9 +34,20 @@ def _quantize_only_fbgemm(self: Any, module: nn.Module, *args: Any, **kwargs: An
     _quantize(self, module, *args, **kwargs)
 
 
+def _load_with_or_without_steps(optimizer: Any, state_dict: Any) -> None:
+    """A dict that FBGEMM's kernels or version 1 of ours wrote has no step for Adam and LAMB."""
+    states, saved = optimizer.state, dict(state_dict["state"])
+    for key, parameter in optimizer.params.items():
+        if key in saved and parameter in states:
+            steps = {n: step for n, step in states[parameter].items() if str(n).endswith(".iter")}
+            saved[key] = steps | saved[key]
+    _load_state_dict(optimizer, {**state_dict, "state": saved})
+
+
 REPLACEMENTS: list[tuple[object, str, Any]] = [
     (batched_embedding_kernel, "SplitTableBatchedEmbeddingBagsCodegen", KernelFactory),
     (batched_embedding_kernel, "EmbeddingFusedOptimizer", EmbeddingFusedOptimizer),
+    (keyed.KeyedOptimizer, "load_state_dict", _load_with_or_without_steps),
     (embeddingbag, "CombinedOptimizer", CombinedOptimizer),
     (embedding, "CombinedOptimizer", CombinedOptimizer),
     (embeddingbag.ShardedEmbeddingBagCollection, "update_shards", _update_shards_faithfully),

@@ -1,7 +1,8 @@
 """Keeps what TorchRec's reshard drops.
 
 It builds all of a collection's modules anew, and fills in only the weights and the first state.
-Adam's second moment, ``prev_iter`` and the step would restart, even for tables that stay put.
+Adam's second moment, ``prev_iter``, the step and the learning rate would restart, even for tables
+that stay put.
 """
 
 import itertools
@@ -23,12 +24,15 @@ class Extent(NamedTuple):
     rows: range
     columns: range
     step: int
+    rate: float
+    group: dict[str, Any]  # the parameter group, whose rate the next step() passes on
     further_states: int
 
 
 class Shard(NamedTuple):
     extent: Extent
     kernel: Kernel
+    group: dict[str, Any]
     further_states: list[Tensor]  # all but the first
 
     def window(self, state: int, rows: range, columns: range) -> Tensor:
@@ -47,24 +51,29 @@ class _Place(NamedTuple):
 
 def local_shards(collection: nn.Module) -> list[Shard]:
     shards = []
-    for kernel, tables in kernels_in(collection):
-        step = kernel.get_optimizer_step()
+    for kernel, wrapper in kernels_in(collection):
+        tables, group = wrapper.config.embedding_tables, wrapper.fused_optimizer.param_groups[0]
+        settings = {name: value for name, value in group.items() if name != "params"}
+        progress = kernel.get_optimizer_step(), kernel.get_learning_rate(), settings
         for table, states in zip(tables, kernel.split_optimizer_states(), strict=True):
             box = zip(
                 table.local_metadata.shard_offsets, table.local_metadata.shard_sizes, strict=True
             )
             rows, columns = (range(start, start + size) for start, size in box)
-            extent = Extent(table.name, rows, columns, step, len(states[1:]))
-            shards.append(Shard(extent, kernel, states[1:]))
+            extent = Extent(table.name, rows, columns, *progress, len(states[1:]))
+            shards.append(Shard(extent, kernel, group, states[1:]))
     return shards
 
 
 def carry_over(old: list[Shard], new: list[Shard], env: Any, device: torch.device | None) -> None:
-    """Gives ``new`` the steps and further states of ``old``. All ranks must call it."""
+    """Gives ``new`` the steps, rates and further states of ``old``. All ranks must call it."""
     sources, targets = (_places_by_table(shards, env) for shards in (old, new))
     for shard in new:
         steps = [source.extent.step for source in sources[shard.extent.table]]
         shard.kernel.set_optimizer_step(max([shard.kernel.get_optimizer_step(), *steps]))
+        first = sources[shard.extent.table][0].extent
+        shard.kernel.set_learning_rate(first.rate)
+        shard.group.update(first.group)
 
     # Every rank goes through the same pieces in the same order, so blocking calls cannot deadlock.
     # Where column-wise shards merge, a row's state is that of the last piece.

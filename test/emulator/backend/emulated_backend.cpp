@@ -97,6 +97,10 @@ class EmulatedBackend final : public Backend {
     });
   }
 
+  void raise_late_error(const void* weights, Runtime& runtime) const override {
+    run(runtime, [&](Runtime& emulated) { cuda::backend().raise_late_error(weights, emulated); });
+  }
+
   void* address_of_host_memory(void* memory, Runtime& runtime) const override {
     return cuda::backend().address_of_host_memory(memory, runtime);
   }

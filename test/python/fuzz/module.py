@@ -1,7 +1,6 @@
 """Fuzzes the module, beside a plain twin that is checked against the reference."""
 
 import contextlib
-import copy
 import dataclasses
 import random
 import tempfile
@@ -26,6 +25,7 @@ from torch_tbe import (
     PoolingMode,
     TableBatchedEmbeddingBags,
 )
+from torch_tbe._rules import rule_of
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 
 from . import choices
@@ -72,6 +72,7 @@ class Trial:
         self.shapes, features = choices.table_shapes(self.pooling == PoolingMode.NONE)
         optimizer = random.choice(self.optimizers)
         self.is_fused = optimizer != OptimType.NONE
+        decay_mode, clips = choices.decay_mode(optimizer), chance(0.3)
         self.options = with_hyper_parameters(
             {
                 "feature_table_map": features,
@@ -80,11 +81,11 @@ class Trial:
                 "weights_precision": random.choice(PRECISIONS),
                 "output_dtype": random.choice(PRECISIONS),
                 "bounds_check_mode": random.choice(list(BoundsCheckMode)),
-                "weight_decay_mode": choices.decay_mode(optimizer),
-                "weight_decay": 0.25 * self.is_fused,
+                "weight_decay_mode": decay_mode,
+                "weight_decay": 0.25 * bool(decay_mode or rule_of(optimizer).decay_in_formula),
                 "max_norm": random.choice([0.0, 1.5]) * self.is_fused,
-                "gradient_clipping": chance(0.3),
-                "max_gradient": 0.5,
+                "gradient_clipping": clips,
+                "max_gradient": 0.5 if clips else 1.0,
                 "stochastic_rounding": chance(0.5),
             }
         )
@@ -147,7 +148,9 @@ class Trial:
 
     def load(self):
         """The state dict has other values than the module, so that any part of it shows."""
-        saved = copy.deepcopy(self.module.state_dict())
+        saved = {
+            k: v.as_subclass(torch.Tensor).clone() for k, v in self.module.state_dict().items()
+        }
         for name, tensor in saved.items():
             if self._loads_any(name):
                 tensor += 1

@@ -136,7 +136,7 @@ class OpOracle:
         assert output.dtype == self.arguments["output_dtype"]
         assert_close(output, lookup.output, "output", scale=self.scale)
         mode = BoundsCheckMode(self.arguments["bounds_check_mode"]).name
-        assert not (mode.endswith("FATAL") and lookup.bad_inputs)
+        assert not (mode.endswith(("FATAL", "RAISE")) and lookup.bad_inputs)
         if mode.endswith("WARNING"):
             counted = after["bounds_check_warning"] - self.arguments["bounds_check_warning"]
             assert counted.item() == lookup.bad_inputs

@@ -103,7 +103,7 @@ def _valid_arguments(op):
         "pooling_mode": int(pooling),
         "output_shape": shape,
         "output_dtype": random.choice(FLOAT_DTYPES),
-        "bounds_check_mode": random.randrange(7),
+        "bounds_check_mode": random.randrange(8),
         "bounds_check_warning": torch.tensor([3]),
         "max_gradient": random.choice([None, 0.5]),
         "optimizer": optimizer.value,
@@ -119,6 +119,7 @@ def _valid_arguments(op):
         "width": width,
         "row_ids": row_ids,
         "grouping": None,
+        "skip_bad_batch": False,
     }
 
 

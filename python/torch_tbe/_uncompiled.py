@@ -1,0 +1,25 @@
+"""Keeps ``torch.compile`` away from code that is written for real tensors."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torch._compile import _disable_dynamo
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: _Function) -> _Function:
+    """Like ``torch.compiler.disable``, without the seconds that importing the compiler takes.
+
+    Asking ``is_compiling()`` is not enough. Where the compiler gives up on a function, as it does
+    after too many recompilations, it still compiles each function that this one calls.
+    """
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments)
+
+    return cast(_Function, call)
