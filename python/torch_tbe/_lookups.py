@@ -108,6 +108,7 @@ class Lookups(KnowsItsWrappers):
         self._trainable = set(range(len(specs)))
         self._any_trainable = True
         self._has_cache = False
+        self._averaged_in: Any = None  # a weak reference to the AveragedModel that made this copy
         # A tensor, since under FakeTensorMode it has no value to read.
         self._first_seed = torch.randint(MAX_STEP, (1,), device="cpu")
 
@@ -150,7 +151,11 @@ class Lookups(KnowsItsWrappers):
             )
         if feature_requires_grad is not None:
             feature_requires_grad = self._feature_flags(feature_requires_grad)
-        is_traced = torch.compiler.is_dynamo_compiling() and not self._has_cache
+        is_traced = (
+            torch.compiler.is_dynamo_compiling()
+            and not self._has_cache
+            and self._averaged_in is None
+        )
         # A sparse gradient cannot come out of a compiled graph.
         if is_traced and (self._is_fused or not torch.is_grad_enabled() or _is_exporting()):
             run = self._forward_compiled

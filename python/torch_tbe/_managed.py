@@ -56,7 +56,7 @@ class ManagedCache(RowCache):
         self._guards: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
-        """The buffers are TableViews, which would empty the cache whenever it used them."""
+        """The buffers are Watched, and would empty the cache whenever it used them."""
         as_plain_tensors = torch._C.DisableTorchFunctionSubclass()
         with contextlib.ExitStack() as unless_entered:
             unless_entered.enter_context(as_plain_tensors)

@@ -30,7 +30,7 @@ from ._options import Options
 from ._specs import TableSpec
 from ._tables import Tables
 from ._unfused import expect_sparse_gradient, reduce_gradient
-from ._views import TableView, plain
+from ._views import Watched, keep_memory_for_views, plain, with_own_storage
 from ._wrappers import AveragedWeights, Replicas
 
 _Self = TypeVar("_Self", bound="TableStorage")
@@ -53,7 +53,6 @@ class TableStorage(Tables[Tensor]):
         self._cache_arguments = cache_size, cache_algorithm
         self._cache: RowCache | None = None  # until it is needed
         self._buffer_names = buffer_names(self._quantities, specs)
-        self._averaged_in: weakref.ref[AveragedModel] | None = None
         self._reductions: list[Any] = []  # the hooks that serve a DDP
         self._describe()
         self._allocate(device)
@@ -144,16 +143,18 @@ class TableStorage(Tables[Tensor]):
     def _adopt_buffers(self) -> None:
         """For buffers that are new, have moved, or are to be averaged."""
         for weights in self._weight_parameters().values():
+            keep_memory_for_views(weights)
             expect_sparse_gradient(weights)
         if self._is_fused:
             _parameters.give_role(self.placeholder_autograd_tensor, _parameters.ANCHOR)
         for name, buffer in self._plain_buffers().items():
+            keep_memory_for_views(buffer)
             if self._averaged_in is not None and name.startswith(self._weights.name):
-                averaged: Any = self._public(name, buffer, AveragedWeights)
+                averaged: Any = AveragedWeights.of(buffer, self._before_use_of(name))
                 averaged.wrapper = self._averaged_in
                 self._buffers[name] = averaged
-            elif self._has_cache and _managed.is_managed(name):
-                self._buffers[name] = self._public(name, buffer)
+            else:
+                self._buffers[name] = self._watched(name, buffer)
         # An error that waits at this address is that of tables which no longer exist.
         with contextlib.suppress(ValueError, RuntimeError):
             self._raise_late_error()
@@ -168,11 +169,15 @@ class TableStorage(Tables[Tensor]):
     def _public_views(self, quantity: Quantity) -> list[Tensor]:
         self._raise_late_error()
         pairs = zip(self.embedding_specs, self._views(quantity), strict=True)
-        return [self._public(quantity.buffer_name(spec), view) for spec, view in pairs]
+        return [self._watched(quantity.buffer_name(s), with_own_storage(view)) for s, view in pairs]
 
-    def _public(self, buffer_name: str, part: Tensor, kind: type[TableView] = TableView) -> Tensor:
+    def _watched(self, buffer_name: str, part: Tensor) -> Tensor:
+        before_use = self._before_use_of(buffer_name)
+        return part if before_use is None else Watched.of(part, before_use)
+
+    def _before_use_of(self, buffer_name: str) -> Callable[[], None] | None:
         is_cached = self._has_cache and _managed.is_managed(buffer_name)
-        return kind.of(part, partial(_settle_buffers_of, weakref.ref(self)) if is_cached else None)
+        return partial(_settle_buffers_of, weakref.ref(self)) if is_cached else None
 
     def _raise_late_error(self) -> None:
         weights = plain(getattr(self, self._buffer_names[0]))
@@ -191,7 +196,9 @@ class TableStorage(Tables[Tensor]):
             self._reductions.pop().remove()
         parameters = self._weight_parameters()
         # DDP takes a sparse gradient only from torch's own modules, so these are reduced here.
-        wrapper.parameters_to_ignore.update(prefix + name for name in parameters)
+        # At the root, it spells a name with and without a dot in front.
+        starts = {prefix, prefix or "."}
+        wrapper.parameters_to_ignore.update(at + name for at in starts for name in parameters)
         for weights in parameters.values():
             self._reductions.append(reduce_gradient(weights, Replicas(wrapper)))
         if parameters and all(
@@ -276,8 +283,7 @@ class TableStorage(Tables[Tensor]):
         # Of a CUDA tensor, torch.save would first copy all, and torch.load would put it on the GPU.
         for name, buffer in [] if keep_vars else self._plain_buffers().items():
             entry = _pinned.host_view(buffer.detach())
-            is_cached = self._has_cache and _managed.is_managed(name)
-            destination[prefix + name] = self._public(name, entry) if is_cached else entry
+            destination[prefix + name] = self._watched(name, entry)
         if not keep_vars:  # A checkpoint fills it in place, before loading has chosen the rate.
             destination[prefix + "learning_rate_tensor"] = self.learning_rate_tensor.clone()
         if not self._is_fused:

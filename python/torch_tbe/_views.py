@@ -1,11 +1,14 @@
 """Tensors over a module's own memory that are safe to keep and to save."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._uncompiled import uncompiled
 
 _READ_NO_ELEMENT = {
     "__get__",
@@ -24,67 +27,117 @@ _READ_NO_ELEMENT = {
 _GIVE_OTHER_TENSORS = torch.overrides.get_default_nowrap_functions()  # such as ``_base``
 
 
-class TableView(Tensor):
-    """Part of a buffer. Views of it are of this class too; all other results are plain tensors.
+def _has_memory(tensor: Tensor) -> bool:
+    is_real = not torch.compiler.is_compiling() and type(tensor) in (Tensor, nn.Parameter)
+    return is_real and not tensor.is_meta and tensor.numel() > 0
 
-    It is saved and copied as a plain tensor of its own elements, where torch would write the whole
-    buffer, with every other table. ``before_use`` writes back the buffer's cache, if it has one.
+
+def with_own_storage(part: Tensor) -> Tensor:
+    """The same memory, for a contiguous part of a buffer that ``keep_memory_for_views`` has seen.
+
+    ``torch.save`` writes a tensor's whole storage, which would hold every other table too.
+    """
+    if not _has_memory(part):
+        return part
+    storage = part.untyped_storage()
+    if not storage.is_shared() and hasattr(storage, "owner"):
+        storage = storage.owner()
+    begin = int(part.storage_offset()) * part.itemsize
+    return part.new_empty(0).set_(storage[begin : begin + part.nbytes], 0, part.shape)
+
+
+def keep_memory_for_views(buffer: Tensor) -> None:
+    """Sharing a tensor with other processes frees its old memory, which views may still use.
+
+    So the buffer gets a storage that only refers to that memory, as those of the views do.
+    """
+    if not _has_memory(buffer):
+        return
+    owner = buffer.untyped_storage()
+    if not (owner.is_shared() or hasattr(owner, "owner")):
+        borrowed = owner[:]
+        borrowed.owner = weakref.ref(owner)
+        place = buffer.storage_offset(), buffer.shape, buffer.stride()
+        with torch.inference_mode(buffer.is_inference()):
+            buffer.data = buffer.new_empty(0).set_(borrowed, *place)
+
+
+class _LikeParameters(torch._C._TensorMeta):
+    def __instancecheck__(cls, value: object) -> bool:
+        """``torch.testing`` compares tensors only if one is an instance of the other's class."""
+        return type(value) is nn.Parameter or super().__instancecheck__(value)
+
+
+class Watched(Tensor, metaclass=_LikeParameters):
+    """Rows behind a cache: ``before_use`` writes the cache back whenever they are read or written.
+
+    Views of it are of this class too. All other results, and its copies, are plain tensors.
     """
 
     before_use: Callable[[], None] | None = None
 
     @classmethod
-    def of(cls, tensor: Tensor, before_use: Callable[[], None] | None = None) -> Tensor:
+    def of(cls, tensor: Tensor, before_use: Callable[[], None] | None) -> Tensor:
         """A tensor that the compiler is tracing stays as it is."""
         if torch.compiler.is_compiling() or type(tensor) is not Tensor:
             return tensor
-        view = Tensor._make_subclass(cls, tensor)
-        view.before_use = before_use
-        return view
+        watched = Tensor._make_subclass(cls, tensor)
+        watched.before_use = before_use
+        return watched
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or func in _GIVE_OTHER_TENSORS:
+        return cls._call(func, types, args, kwargs or {})
+
+    @staticmethod
+    @uncompiled  # a graph would read the rows without the call of before_use
+    def _call(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func in _GIVE_OTHER_TENSORS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if not all(issubclass(each, TableView) or each is Tensor for each in types):
-            args, kwargs = tree_map_only(TableView, TableView._current, (args, kwargs))
+        if not all(issubclass(each, Watched) or each is Tensor for each in types):
+            args, kwargs = tree_map_only(_is_watched, Watched._current, (args, kwargs))
             return func(*args, **kwargs)  # the other class has its own rules
 
-        views = [each for each in tree_leaves((args, kwargs)) if isinstance(each, TableView)]
-        for view in [] if func.__name__ in _READ_NO_ELEMENT else views:
-            if view.before_use is not None:
-                view.before_use()
+        watched = list(filter(_is_watched, tree_leaves((args, kwargs))))
+        for each in [] if func.__name__ in _READ_NO_ELEMENT else watched:
+            if each.before_use is not None:
+                each.before_use()
 
-        def keep_if_view(result: Tensor) -> Tensor:
-            for view in views if type(result) is Tensor and result.layout == torch.strided else []:
-                if result.untyped_storage() is view.untyped_storage():
-                    alias = result.as_subclass(type(view))
-                    vars(alias).update(vars(view))
-                    return alias
+        def watch_if_view(result: Tensor) -> Tensor:
+            for each in (
+                watched if type(result) is Tensor and result.layout == torch.strided else []
+            ):
+                if result.untyped_storage() is each.untyped_storage():
+                    view = result.as_subclass(type(each))
+                    vars(view).update(vars(each), _is_param=False)
+                    return view
             return result
 
         with torch._C.DisableTorchFunctionSubclass():
-            return tree_map_only(Tensor, keep_if_view, func(*args, **kwargs))
+            return tree_map_only(Tensor, watch_if_view, func(*args, **kwargs))
 
     def _current(self) -> Tensor:
         if self.before_use is not None:
             self.before_use()
         return plain(self)
 
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self._current().detach().clone().requires_grad_(self.requires_grad)
+    def _for_copies(self) -> Tensor:
+        current = self._current()
+        is_parameter = isinstance(self, nn.Parameter)
+        return nn.Parameter(current, self.requires_grad) if is_parameter else current
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self._for_copies().__deepcopy__({})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        tensor = self._current().detach()
-        if tensor.is_meta or tensor.numel() == 0 or not tensor.is_contiguous():
-            return tensor.clone().__reduce_ex__(protocol)
-        begin = int(tensor.storage_offset()) * tensor.itemsize
-        own_bytes = tensor.untyped_storage()[begin : begin + tensor.nbytes]  # no copy
-        return tensor.new_empty(0).set_(own_bytes).view(tensor.shape).__reduce_ex__(protocol)
+        return self._for_copies().__reduce_ex__(protocol)
+
+
+def _is_watched(value: object) -> bool:
+    return issubclass(type(value), Watched)
 
 
 def plain(tensor: Tensor) -> Tensor:
     """The same memory as an ordinary tensor."""
-    return Tensor._make_subclass(Tensor, tensor) if isinstance(tensor, TableView) else tensor
+    return Tensor._make_subclass(Tensor, tensor) if _is_watched(tensor) else tensor

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn
 
 from ._sparse import coalesced_matrix
-from ._views import TableView
+from ._views import Watched
 
 
 class KnowsItsWrappers(nn.Module):
@@ -92,7 +92,7 @@ class Replicas:
         return parts
 
 
-class AveragedWeights(TableView):
+class AveragedWeights(Watched):
     """A buffer of an ``AveragedModel``, which averages parameters but copies buffers.
 
     So a copy into this one takes the average, with the wrapper's own function.

@@ -96,6 +96,14 @@ def test_pack_bags_takes_a_feature_in_any_form(feature, indices, offsets):
     assert_same_bits(pack_bags([feature]), expected)
 
 
+def test_pack_bags_drops_padding_from_a_bag_but_keeps_a_single_id():
+    padded = [[1, -1, 2], [-1, -1, -1], [3, -1, -1]]
+    for feature in padded, torch.tensor(padded), list(torch.tensor(padded)):
+        assert [each.tolist() for each in pack_bags([feature])] == [[1, 2, 3], [0, 2, 2, 3]]
+    for feature in [4, -1], torch.tensor([4, -1]):
+        assert [each.tolist() for each in pack_bags([feature])] == [[4, -1], [0, 1, 2]]
+
+
 def test_pack_bags_needs_to_be_told_of_a_variable_batch_size():
     features = [[[1, 2]], [3, 4, 5]]
     with pytest.raises(ValueError, match=r"\[1, 3\] bags"):

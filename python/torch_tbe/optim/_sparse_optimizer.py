@@ -14,7 +14,7 @@ from .._module import TableBatchedEmbeddingBags
 from .._optimizer import OptimizerConfig, learning_rate_of
 from .._options import DEFAULT_LEARNING_RATE
 from .._sparse import GradientLayout
-from .._views import TableView
+from .._views import keep_memory_for_views, with_own_storage
 from ._base import CheckedOptimizer, Commit, read_entry, require_header, spell_out
 
 FORMAT_VERSION = 1
@@ -122,7 +122,7 @@ class SparseOptimizer(CheckedOptimizer):
                 buffer = name.replace(module._weights.name, quantity.name)
                 size = quantity.buffer_sizes(module.embedding_specs)[buffer]
                 state[buffer] = allocate(buffer, [size], quantity.dtype, weights.device)
-                state[buffer].fill_(quantity.initial_value)
+                keep_memory_for_views(state[buffer].fill_(quantity.initial_value))
         self._first_state()["step"] = torch.zeros_like(module.iter)
 
     def _first_state(self) -> dict[str, Tensor]:
@@ -181,7 +181,7 @@ class SparseOptimizer(CheckedOptimizer):
         """For each table, a view of each state."""
         specs, tensors = self._module.embedding_specs, self._state_tensors()
         states = [state.views(specs, tensors.__getitem__) for state in self._config.states]
-        return [[TableView.of(views[table]) for views in states] for table in range(len(specs))]
+        return [[with_own_storage(views[table]) for views in states] for table in range(len(specs))]
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
@@ -220,4 +220,6 @@ class SparseOptimizer(CheckedOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for tensor in self._state_tensors().values():
+            keep_memory_for_views(tensor)
         self._batch = _describe_batch(self._module, self._config)
