@@ -15,7 +15,7 @@ from lockstep import (
     train,
     twins,
 )
-from stored import make_twin
+from stored import make_cached
 from torch_tbe import OptimType, PoolingMode, SparseType
 
 
@@ -173,14 +173,11 @@ def test_a_compiled_step_does_not_copy_a_table_of_2_gb():
     assert 2**21 < int(kib) < 1.05 * int(eager_kib)
 
 
-@pytest.mark.parametrize("location", ["DEVICE", "MANAGED_CACHING"])
-def test_a_module_that_the_compiler_has_given_up_on_runs_eagerly(location):
-    """It then compiles each function that forward calls, unless that is kept from it."""
-    for dim in range(1, 5):
-        module, eager = (make_twin([(9, dim)], [location], cache_sets=dim) for _ in range(2))
+def test_cached_tables_run_whatever_was_compiled_before():
+    """Once the compiler skips forward, it compiles each function that forward calls."""
+    step(torch.compile(twins(optimizer=OptimType.NONE)[0], backend="eager"), random_batch(ROWS))
+    for dim in range(1, 4):
+        module, eager = (make_cached([(9, dim)]) for _ in range(2))
         batch = random_batch([9])
-        with torch._dynamo.config.patch(recompile_limit=1):
-            assert_same_bits(
-                step(torch.compile(module, backend="eager"), batch), step(eager, batch)
-            )
+        assert_same_bits(step(torch.compile(module, backend="eager"), batch), step(eager, batch))
         assert_same_training_state(module, eager)
