@@ -92,6 +92,12 @@ FAULTS = [
         "before < 0;",
     ),
     Fault(
+        "a bad batch updates its rows",
+        "sink.cuh",
+        "allowed & __ballot_sync",
+        "__ballot_sync",
+    ),
+    Fault(
         "a lane leaves before its group's shuffle",
         "sample_weights.cu",
         "const float product =",
@@ -100,13 +106,30 @@ FAULTS = [
 ]
 
 
+# A kernel that reads poison may never end.
+STOP_A_HANG = ["-o", "faulthandler_timeout=45", "-o", "faulthandler_exit_on_timeout=true"]
+
+
 def first_failing_test(build: Path) -> str | None:
     targets = ["tbe_ops", "_native", "tbe_emulated"]
     command = ["cmake", "--build", str(build), "--target", *targets]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    environment = {"PYTHONPATH": str(build / "package"), "TBE_BACKEND": "cuda-emulated"}
+    environment = {
+        "PYTHONPATH": str(build / "package"),
+        "TBE_BACKEND": "cuda-emulated",
+        "OMP_WAIT_POLICY": "passive",
+    }
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "-m", "kernels or emulator", "--tb=no"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-qx",
+            "-m",
+            "kernels or emulator",
+            "--tb=no",
+            *STOP_A_HANG,
+        ],
         env=os.environ | environment,
         capture_output=True,
         text=True,
@@ -115,6 +138,10 @@ def first_failing_test(build: Path) -> str | None:
         return None
     if failed := re.search(r"^FAILED test/python/(\S+)", run.stdout, re.MULTILINE):
         return failed[1]
+    if hung := re.search(
+        r'^Timeout .*?test/python/(\S+)", line \d+ in (test_\w+)', run.stderr, re.M | re.S
+    ):
+        return f"a hang in {hung[1]}::{hung[2]}"
     if run.returncode < 0:
         return f"a crash (signal {-run.returncode})"
     sys.exit(f"the tests did not run:\n{run.stdout}{run.stderr}")

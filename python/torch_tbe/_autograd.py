@@ -75,6 +75,8 @@ class FusedLookup(torch.autograd.Function):
         result, stay = None, lookup.stay
         if stay is not None:
             stay.require_same_tables()
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                ctx.lookup = None  # or a loss that is kept would keep a store open
         if needs_gradient[3] and stay is not None:
             with stay.cache:
                 slots = stay.slots(indices, offsets, updates=False)

@@ -1,5 +1,6 @@
 """What a lookup needs to know of the backward pass that is running, and work left for its end."""
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -19,6 +20,13 @@ def trains(anchor: Tensor, node: Any) -> bool:
 
     ``autograd.grad`` adds to none, and ``backward(inputs=...)`` only to those of its inputs.
     """
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    is_compiled = compiler is not None and compiler.in_compiled_autograd_region
+    if is_compiled or torch._C._current_graph_task_id() == -1:
+        raise RuntimeError(
+            "these tables need autograd's own engine; turn compiled_autograd and "
+            "trace_autograd_ops off in torch._dynamo.config"
+        )
     try:
         return anchor.requires_grad and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # torch's answer for a parameter that is an input of autograd.grad

@@ -240,7 +240,7 @@ class Stay:
         self.require_same_tables()
         self.cache.slots.follow_current_stream()
         native, held = self.cache.native, self._held
-        if held is None or not native.is_current(held[0]) or updates > self._writes:
+        if held is None or not native.is_current(held[0]) or (updates and not self._writes):
             self._held = None
             held = self._held = self._acquire(indices, offsets, _IGNORE)
             native.use(held[0], self._trainable if updates else b"")

@@ -74,8 +74,9 @@ class ManagedCache(RowCache):
 
     def empty(self) -> None:
         if not self._was_emptied:
-            super().empty()
-            self._was_emptied = True
+            with self:
+                super().empty()
+                self._was_emptied = True
 
     def _prepare(self) -> None:
         if self._was_emptied and self._device.type == "cuda":

@@ -220,6 +220,7 @@ class TableBatchedEmbeddingBags(TableStorage):
 
     def to_embedding_bags(self) -> nn.ModuleList:
         """A frozen ``nn.EmbeddingBag`` for each feature, with a copy of its up-to-date rows."""
+        self._raise_late_error()
         device = self.current_device
         weights = [view.to(device, copy=True) for view in self._views(self._weights)]
         if self._owes_decay():

@@ -1,7 +1,7 @@
 """The parameters of tables, and what a torch optimizer that is given them does."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from functools import cache
 from typing import Any
 
@@ -41,16 +41,19 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-_ours_by_optimizer: "weakref.WeakKeyDictionary[Optimizer, list[Any]]" = weakref.WeakKeyDictionary()
+# With the number of groups that were searched.
+_ours_by_optimizer: MutableMapping[Optimizer, tuple[int, list[Any]]] = weakref.WeakKeyDictionary()
 
 
 def _ours_in(optimizer: Optimizer) -> list[Any]:
     if torch.compiler.is_compiling() or type(optimizer).__module__.startswith("torch_tbe."):
         return []
-    if optimizer not in _ours_by_optimizer:
+    groups, ours = _ours_by_optimizer.get(optimizer, (0, []))
+    if groups != len(optimizer.param_groups):
         parameters = (each for group in optimizer.param_groups for each in group["params"])
-        _ours_by_optimizer[optimizer] = list(filter(_role_of, parameters))
-    return _ours_by_optimizer[optimizer]
+        ours = list(filter(_role_of, parameters))
+        _ours_by_optimizer[optimizer] = len(optimizer.param_groups), ours
+    return ours
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:

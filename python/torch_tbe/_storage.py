@@ -31,7 +31,7 @@ from ._specs import TableSpec
 from ._tables import Tables
 from ._unfused import expect_sparse_gradient, reduce_gradient
 from ._views import Watched, keep_memory_for_views, plain, with_own_storage
-from ._wrappers import AveragedWeights, Replicas
+from ._wrappers import AveragedWeights, Replicas, WrapperReference
 
 _Self = TypeVar("_Self", bound="TableStorage")
 
@@ -53,6 +53,7 @@ class TableStorage(Tables[Tensor]):
         self._cache_arguments = cache_size, cache_algorithm
         self._cache: RowCache | None = None  # until it is needed
         self._buffer_names = buffer_names(self._quantities, specs)
+        self._replicas: Replicas | None = None
         self._reductions: list[Any] = []  # the hooks that serve a DDP
         self._describe()
         self._allocate(device)
@@ -86,6 +87,10 @@ class TableStorage(Tables[Tensor]):
 
     def _through_cache(self, lookup: Lookup) -> Lookup:
         weights: Any = self._buffers["weights_uvm"]
+        before_use = getattr(weights, "before_use", None)
+        if before_use is not None and before_use.args[0]() is not self:
+            self._settle_buffers()
+            return lookup  # functional_call has put in another module's buffers, with their cache
         # Torch calls every CUDA tensor shared.
         if type(lookup.step) is Tensor and weights.is_cpu and weights.is_shared():
             _checks.warn("MANAGED_CACHING acts as MANAGED: other processes cannot see a cache")
@@ -192,15 +197,15 @@ class TableStorage(Tables[Tensor]):
 
     def _replicated_by(self, wrapper: DistributedDataParallel, prefix: str) -> None:
         super()._replicated_by(wrapper, prefix)
-        while self._reductions:
-            self._reductions.pop().remove()
         parameters = self._weight_parameters()
         # DDP takes a sparse gradient only from torch's own modules, so these are reduced here.
         # At the root, it spells a name with and without a dot in front.
         starts = {prefix, prefix or "."}
         wrapper.parameters_to_ignore.update(at + name for at in starts for name in parameters)
+        self._replicas = Replicas(wrapper)
         for weights in parameters.values():
-            self._reductions.append(reduce_gradient(weights, Replicas(wrapper)))
+            self._replicas.copy_from_first_rank(weights)
+        self._reduce_gradients()
         if parameters and all(
             any(p is w for w in parameters.values())
             for p in wrapper._module_parameters
@@ -210,13 +215,20 @@ class TableStorage(Tables[Tensor]):
             self.placeholder_autograd_tensor = nn.Parameter(self.iter.new_empty(0).float())
             self._own_names.add("placeholder_autograd_tensor")
 
+    def _reduce_gradients(self) -> None:
+        while self._reductions:
+            self._reductions.pop().remove()
+        if self._replicas is not None:
+            for weights in self._weight_parameters().values():
+                self._reductions.append(reduce_gradient(weights, self._replicas))
+
     def _averaged_by(self, wrapper: AveragedModel) -> None:
         if self._config.decays_globally:
             raise ValueError(
                 "AveragedModel is not supported with weight_decay_mode DECOUPLE_GLOBAL, since it "
                 "would average rows without the decay that they are owed; use DECOUPLE"
             )
-        self._averaged_in = weakref.ref(wrapper)
+        self._averaged_in = WrapperReference(wrapper)
         self._adopt_buffers()
 
     @torch.no_grad()
@@ -255,11 +267,12 @@ class TableStorage(Tables[Tensor]):
         return super()._move(name, tensor, fn, target)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._raise_late_error()
         self._settle_buffers()
         state: dict[str, Any] = super().__getstate__()
         # A deep copy of a pinned buffer's CUDA tensor would lie in GPU memory.
         buffers = {name: _pinned.host_view(each) for name, each in self._plain_buffers().items()}
-        own: dict[str, Any] = {"_cache": None, "_averaged_in": None, "_reductions": []}
+        own: dict[str, Any] = {"_cache": None, "_reductions": []}
         return state | own | {"_buffers": self._buffers | buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -271,8 +284,11 @@ class TableStorage(Tables[Tensor]):
         # torch.load's map_location moves every tensor, the ops' descriptions too.
         self._embedding_specs = _specs.move_specs(self.embedding_specs, self.current_device)
         self._feature_tables = description(self.feature_table_map)
+        if self._averaged_in is not None and self._averaged_in() is None:
+            self._averaged_in = None
         self._describe()
         self._adopt_buffers()
+        self._reduce_gradients()
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

@@ -72,6 +72,7 @@ class Tables(Lookups, Generic[_View]):
 
     def _store_learning_rate(self, lr: float) -> None:
         self.learning_rate_tensor.fill_(lr)
+        self._is_rate_loaded = False
         self._known_rate, self._known_write = lr, _last_write(self.learning_rate_tensor)
 
     def get_learning_rate(self) -> float:
@@ -97,6 +98,15 @@ class Tables(Lookups, Generic[_View]):
         self._store_learning_rate(lr)
         if starting_rate is not None:
             self._starting_rate = starting_rate
+        self._is_rate_loaded = True
+
+    def _begin_schedule(self) -> float:
+        """The base rate of a new scheduler. Loaded weights do not change the one that was given."""
+        if not (self._is_rate_loaded and self._is_rate_given):
+            return self.get_learning_rate()
+        if self.get_learning_rate() == 0:  # most schedulers multiply the rate that they find
+            self._store_learning_rate(self._starting_rate)
+        return self._starting_rate
 
     def set_optimizer_step(self, step: int) -> None:
         """Sets the number of updates that count as applied."""

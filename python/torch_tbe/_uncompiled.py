@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from torch._C._dynamo import eval_frame
 from torch._compile import _disable_dynamo
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -19,7 +20,13 @@ def uncompiled(function: _Function) -> _Function:
     disabled = _disable_dynamo(function)
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
 
     return cast(_Function, call)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """The compiler may still trace it as part of its caller, but takes no call of it by itself."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))

@@ -79,14 +79,14 @@ def _keep_coalesced(weights: Tensor) -> None:
 def reduce_gradient(weights: Tensor, replicas: Replicas) -> Any:
     """Does for ``weights`` what DDP does for a parameter. Returns the handle that ends it."""
 
-    def reduce(_: object) -> None:
-        if weights.grad is not None:
-            weights.grad = replicas.mean(weights.grad)
-            _keep_coalesced(weights)
+    # Neither refers to `weights`: the collector cannot free a tensor that its own hook refers to.
+    def reduce(items: list[Tensor]) -> None:
+        if (parameter := items[0]).grad is not None:
+            parameter.grad = replicas.mean(parameter.grad)
+            _keep_coalesced(parameter)
 
-    def hook(_: Tensor) -> None:
+    def hook(parameter: Tensor) -> None:
         if replicas.want_gradients():
-            leave_for_the_end(id(weights), reduce, None)
+            leave_for_the_end(id(parameter), reduce, parameter)
 
-    replicas.copy_from_first_rank(weights)
     return _after_accumulation(weights, hook)

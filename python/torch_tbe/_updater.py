@@ -4,6 +4,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,11 +13,10 @@ from torch import Tensor
 from . import _library
 from ._backward_pass import leave_for_the_end
 from ._enums import BoundsCheckMode
-from ._gradient import OutputGradient, merge
+from ._gradient import TRAINABLE, OutputGradient, merge
 from ._layout import description
 
 _RAISE = BoundsCheckMode.RAISE.value
-_TRAINABLE_COLUMN = 2
 
 _by_key: "weakref.WeakValueDictionary[int, Updater]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
@@ -47,9 +47,12 @@ def why_no_update(is_training: bool) -> str:
 class Updater:
     """What a backward needs of its module as it is now. It does not keep the module alive."""
 
-    def __init__(self, frozen: Collection[int] = ()) -> None:
+    def __init__(
+        self, frozen: Collection[int] = (), require_no_replicas: Callable[[], None] | None = None
+    ) -> None:
         self.set_frozen(frozen)
-        self.require_no_replicas: Callable[[], None] | None = None  # set once the module has some
+        self.require_no_replicas = require_no_replicas  # set once the module has some
+        self.guard: Callable[[], AbstractContextManager[Any]] | None = None  # round cached updates
         self._lock = threading.Lock()
         self._last_stream: Any = None
         key = next(_keys)
@@ -57,7 +60,7 @@ class Updater:
         _by_key[key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Updater, (self._frozen,)
+        return Updater, (self._frozen, self.require_no_replicas)
 
     @classmethod
     def with_key(cls, key: Tensor) -> "Updater | None":
@@ -74,8 +77,8 @@ class Updater:
         given, result = self._last_result
         if given is not tables:
             result = tables.clone()
-            result[self._frozen, _TRAINABLE_COLUMN] = 0
-            result = result if result[:, _TRAINABLE_COLUMN].any() else None
+            result[self._frozen, TRAINABLE] = 0
+            result = result if result[:, TRAINABLE].any() else None
             self._last_result = tables, result
         return result
 
@@ -97,7 +100,8 @@ class Updater:
         is_on_gpu = values.is_cuda and type(values) is Tensor
         stream = torch.cuda.current_stream(values.device) if is_on_gpu else None
         # Under functional_call, the lookups of one module may read different buffers.
-        key = self, id(gradient.lookup.buffers[0])
+        stay = gradient.lookup.stay
+        key = self, id(gradient.lookup.buffers[0] if stay is None else stay.cache)
         leave_for_the_end(key, self._finish, (gradient, stream))
         return True
 
@@ -125,7 +129,7 @@ class Updater:
             self.update(merge(gradients))
             return
         stays: list[Any] = [each.lookup.stay for each in gradients]
-        with stay.cache:
+        with nullcontext() if self.guard is None else self.guard(), stay.cache:
             in_slots = [
                 each._replace(indices=own.slots(each.indices, each.offsets, updates=True))
                 for each, own in zip(gradients, stays, strict=True)

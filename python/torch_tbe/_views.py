@@ -40,10 +40,16 @@ def with_own_storage(part: Tensor) -> Tensor:
     if not _has_memory(part):
         return part
     storage = part.untyped_storage()
-    if not storage.is_shared() and hasattr(storage, "owner"):
+    is_shared = part.is_cpu and storage.is_shared()
+    if not is_shared and hasattr(storage, "owner"):
         storage = storage.owner()
     begin = int(part.storage_offset()) * part.itemsize
-    return part.new_empty(0).set_(storage[begin : begin + part.nbytes], 0, part.shape)
+    own = part.new_empty(0).set_(storage[begin : begin + part.nbytes], 0, part.shape, part.stride())
+    if not is_shared:
+        return own
+    # Other processes can reach only the whole storage, so `own` serves just for saving.
+    vars(part)["__reduce_ex__"] = own.__reduce_ex__
+    return part
 
 
 def keep_memory_for_views(buffer: Tensor) -> None:
@@ -55,7 +61,7 @@ def keep_memory_for_views(buffer: Tensor) -> None:
         return
     owner = buffer.untyped_storage()
     if not (owner.is_shared() or hasattr(owner, "owner")):
-        borrowed = owner[:]
+        borrowed = owner[:]  # a slice keeps its source alive
         borrowed.owner = weakref.ref(owner)
         place = buffer.storage_offset(), buffer.shape, buffer.stride()
         with torch.inference_mode(buffer.is_inference()):
@@ -109,7 +115,7 @@ class Watched(Tensor, metaclass=_LikeParameters):
                 watched if type(result) is Tensor and result.layout == torch.strided else []
             ):
                 if result.untyped_storage() is each.untyped_storage():
-                    view = result.as_subclass(type(each))
+                    view: Tensor = result.as_subclass(type(each))
                     vars(view).update(vars(each), _is_param=False)
                     return view
             return result

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn
 
 from ._sparse import coalesced_matrix
+from ._uncompiled import never_compile
 from ._views import Watched
 
 
@@ -41,6 +42,8 @@ def _tell_children(parent: nn.Module, name: str, child: nn.Module | None) -> Non
             module._replicated_by(parent, prefix)
 
 
+# The compiler makes modules while it runs, and would fail if it compiled this for a half-made one.
+never_compile(_tell_children)
 nn.modules.module.register_module_module_registration_hook(_tell_children)
 
 
@@ -52,12 +55,32 @@ def refuse_replicas(wrapper: str) -> None:
     )
 
 
+class WrapperReference:
+    """A weak reference. In a deep copy of the wrapper, it refers to that copy."""
+
+    def __init__(self, wrapper: Any = None) -> None:
+        self._wrapper = None if wrapper is None else weakref.ref(wrapper)
+
+    def __call__(self) -> Any:
+        return None if self._wrapper is None else self._wrapper()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "WrapperReference":
+        return WrapperReference(None if self() is None else memo.get(id(self())))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Or a pickle of the module alone would hold the wrapper, and need its ranks to load."""
+        return WrapperReference, ()
+
+
 class Replicas:
     """The ranks of a DDP, for as long as that exists."""
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
-        self._wrapper = weakref.ref(wrapper)
-        self._group = wrapper.process_group
+        self._wrapper = WrapperReference(wrapper)
+
+    @property
+    def _group(self) -> Any:
+        return self._wrapper().process_group
 
     def refuse(self) -> None:
         if self._wrapper() is not None and self._group.size() > 1:
@@ -98,7 +121,7 @@ class AveragedWeights(Watched):
     So a copy into this one takes the average, with the wrapper's own function.
     """
 
-    wrapper: "weakref.ref[AveragedModel]"
+    wrapper: WrapperReference
 
     def copy_(self, other: Any, non_blocking: bool = False) -> Tensor:
         own, wrapper = self._current(), self.wrapper()

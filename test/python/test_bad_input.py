@@ -1,5 +1,6 @@
 """Indices outside their table and offsets out of order, in every bounds mode."""
 
+import copy
 import re
 import warnings
 from contextlib import contextmanager
@@ -139,8 +140,10 @@ def test_by_default_a_bad_batch_raises_and_changes_nothing(
         lambda module: module.state_dict(),
         lambda module: module.split_embedding_weights(),
         lambda module: module.to("cpu"),
+        lambda module: module.to_embedding_bags(),
+        copy.deepcopy,
     ],
-    ids=["lookup", "state_dict", "views", "move"],
+    ids=["lookup", "state_dict", "views", "move", "conversion", "copy"],
 )
 def test_the_error_comes_by_the_next_call_and_to_its_own_module(call):
     module, other = (make_module(TABLES, table_names=["user", "item"]) for _ in range(2))

@@ -97,7 +97,7 @@ def per_rank_state(rank):
     return {
         "norm": norm,
         "reader": Reader({f"part_{rank}": 9}),
-        "noise": torch.tensor([rank]),
+        "noise": torch.tensor([rank]) if rank else None,
         "epoch": 3,
     }
 

@@ -181,3 +181,18 @@ def test_cached_tables_run_whatever_was_compiled_before():
         batch = random_batch([9])
         assert_same_bits(step(torch.compile(module, backend="eager"), batch), step(eager, batch))
         assert_same_training_state(module, eager)
+
+
+@pytest.mark.parametrize("option", ["compiled_autograd", "trace_autograd_ops"])
+def test_a_backward_without_the_engine_is_refused_only_with_tables(option):
+    (module,), arguments = twins(count=1), random_batch(ROWS).arguments(DEVICE)
+    dense, loss = torch.nn.Linear(2, 1), module(**arguments).sum()
+    steps = {
+        "compiled_autograd": lambda: loss.backward(),
+        "trace_autograd_ops": lambda: module(**arguments).sum().backward(),
+    }
+    with torch._dynamo.config.patch({option: True}):
+        torch.compile(lambda: dense(torch.ones(2)).sum().backward(), backend="aot_eager")()
+        with pytest.raises(RuntimeError, match=f"turn .*{option}"):
+            torch.compile(steps[option], backend="aot_eager")()
+    assert (dense.bias.grad.item(), module.get_optimizer_step()) == (1, 0)

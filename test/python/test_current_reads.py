@@ -105,6 +105,15 @@ def test_a_view_that_outlives_its_cached_module_has_all_updates():
     assert_close(view, train(twin, range(3), torch_adagrad(twin)).weight)
 
 
+def test_functional_call_sees_what_another_modules_cache_holds():
+    bags, other, twin = make("cached"), make("cached"), torch_twin()
+    buffers, optimizer = dict(other.named_buffers()), torch_adagrad(twin)
+    for step in range(2):
+        train(other, [step])
+        rows = rows_of(lambda *inputs: torch.func.functional_call(bags, buffers, inputs))
+        assert_close(rows, train(twin, [step], optimizer).weight)
+
+
 def test_a_view_that_is_kept_but_not_read_leaves_the_cache_at_work():
     bags = make("cached")
     view = bags.split_embedding_weights()[0]
@@ -170,6 +179,12 @@ def test_a_view_keeps_its_memory_when_the_buffer_moves_to_shared_memory(optimize
     assert view.min() == 7
     bags.split_embedding_weights()[0][0] = 1
     assert bags.weights_dev.min() == 1
+
+
+def test_a_view_of_shared_tables_is_shared_and_saves_no_other_table():
+    view = TableBatchedEmbeddingBags([(ROWS, DIM)] * 3).share_memory().split_embedding_weights()[1]
+    assert view.is_shared()
+    assert reloaded(view).untyped_storage().nbytes() == view.nbytes
 
 
 def test_saving_one_state_of_a_sparse_optimizer_saves_no_other():

@@ -69,6 +69,17 @@ def test_a_rate_written_to_its_tensor_is_the_one_that_is_read_and_applied(kind):
     assert_close(rows_of(train(bags, [1]))[3], first_weights()[3] - 0.5)
 
 
+@pytest.mark.parametrize("kind", ["in memory", "on SSD", "sharded"])
+def test_a_new_schedule_over_weights_whose_own_has_ended_starts_at_the_given_rate(kind, tmp_path):
+    old, new = make(kind, tmp_path / "old"), make(kind, tmp_path / "new")
+    group_of(old)["lr"] = 0
+    carry_over(kind, old, new, tmp_path / "saved")
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(new.fused_optimizer, 2)
+    train(new, [0], new.fused_optimizer)
+    scheduler.step()
+    assert group_of(new)["lr"] == pytest.approx(0.05)
+
+
 SCHEDULES = {
     "one cycle": lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 0.1, total_steps=10, anneal_strategy="linear"

@@ -59,6 +59,12 @@ def halve(parameters):
         each.grad = None if each.grad is None else each.grad / 2
 
 
+def halve_the_data(parameters):
+    for each in parameters:
+        if each.grad is not None:
+            each.grad.data = each.grad.data / 2
+
+
 def drop_in_place(parameters):
     torch.optim.SGD(parameters, 1).zero_grad(set_to_none=False)
 
@@ -70,6 +76,7 @@ CHANGES = {
     "value": partial(nn.utils.clip_grad_value_, clip_value=0.5),
     "value, foreach": partial(nn.utils.clip_grad_value_, clip_value=0.5, foreach=True),
     "assignment": halve,
+    "assignment to data": halve_the_data,
     "zeroing": drop_in_place,
 }
 
@@ -129,6 +136,16 @@ def scaled_steps(world, kind):
 @unfused_kinds
 def test_a_scaler_unscales_unfused_tables_and_skips_a_step_on_all_ranks(kind):
     on_ranks(2, scaled_steps, kind)
+
+
+@unfused_kinds
+def test_a_whole_unfused_step_can_be_given_to_the_compiler(kind):
+    bags, twin = make_unfused(kind), torch_twin()
+    torch.compiler.reset()
+    torch.compile(train, backend="eager")(bags, range(2), sgd_of(bags))
+    assert_close(
+        rows_of(bags), train(twin, range(2), torch.optim.SGD(twin.parameters(), 0.1)).weight
+    )
 
 
 def test_a_parents_zero_grad_shows_in_the_shard_and_allows_a_reshard():

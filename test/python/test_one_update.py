@@ -10,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import harness
 from batches import Batch, random_batch, uniform
 from harness import DEVICE, POOLING_MODES, CheckedModule
+from kinds import make_kind
 from ranks import on_ranks
 from recipes import (
     DIM,
+    EVERY_KIND,
     Model,
     batch,
     first_weights,
@@ -24,7 +26,7 @@ from recipes import (
     torch_twin,
 )
 from torch_tbe import BoundsCheckMode, OptimType, PoolingMode, TableBatchedEmbeddingBags, pack_bags
-from torch_tbe.distributed import ColumnWise, Replicated, RowWise
+from torch_tbe.distributed import ColumnWise, Replicated, RowWise, ShardedEmbeddingBags, Table
 
 
 def two_lookups(model, weights, first=1):
@@ -189,6 +191,28 @@ def test_freezing_one_table_before_backward_holds_for_it_alone(optimizer):
     if optimizer == OptimType.NONE:
         torch.optim.SGD(module.parameters(), 0.1).step()
     assert [bool(table.any()) for table in module.split_embedding_weights()] == [False, True]
+
+
+@pytest.mark.parametrize("kind", [each for each in EVERY_KIND if each != "compiled"])
+@pytest.mark.parametrize("frozen_step", [1, 2])
+def test_a_lookup_made_while_its_table_was_frozen_trains_nothing(kind, frozen_step, tmp_path):
+    options = {"optimizer": OptimType.EXACT_SGD, "learning_rate": 1.0}
+    if kind.startswith("sharded"):
+        store = {"ssd_storage_directory": tmp_path} if "SSD" in kind else {}
+        bags = ShardedEmbeddingBags([Table(name, 3, 1) for name in "ab"], options | store)
+    else:
+        bags = make_kind(kind, [(3, 1)] * 2, tmp_path, table_names=["a", "b"], **options)
+    every_row = pack_bags([torch.arange(3)] * 2)
+    before, losses = bags(*every_row).detach(), []
+    for step in 1, 2:
+        bags.freeze(["a"] * (step == frozen_step))
+        losses.append(bags(*pack_bags([[step], [step]])).sum())
+        bags.unfreeze()
+    sum(losses).backward()
+    assert_close(
+        before - bags(*every_row),
+        torch.tensor([[0.0, 0], [frozen_step != 1, 1], [frozen_step != 2, 1]]),
+    )
 
 
 @for_every_kind

@@ -117,6 +117,7 @@ def unsharded(names=("item", "user"), **options):
 def test_loading_into_an_unsharded_module(saved):
     job = Job(ALONE, None)
     job.replay_singles(range(4), size=4)
+    job.set_single_rates(4)  # the rate at which the checkpoint owes its decay
     serving, training = unsharded(), unsharded(**ADAM_WITH_DECAY)
     load_unsharded(serving, saved)
     load_unsharded(training, saved, optimizer_state=True, prefix="model.bags")

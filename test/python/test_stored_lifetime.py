@@ -11,7 +11,7 @@ from safetensors.torch import save as save_safetensors
 from torch.testing import assert_close
 
 from lockstep import run_python
-from recipes import DIM, ROWS, make, rows_of, torch_adagrad, torch_twin, train
+from recipes import DIM, ROWS, batch, make, rows_of, torch_adagrad, torch_twin, train
 from torch_tbe import OptimType
 from torch_tbe.distributed import ShardedEmbeddingBags, Table
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
@@ -19,8 +19,8 @@ from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 OPTIONS = {"optimizer": OptimType.EXACT_ADAGRAD, "cache_sets": 2}
 
 
-def reopened(kind, folder):
-    options = OPTIONS | {"ssd_storage_directory": folder}
+def reopened(kind, folder, **more):
+    options = OPTIONS | more | {"ssd_storage_directory": folder}
     if kind == "sharded on SSD":
         return ShardedEmbeddingBags([Table("item", ROWS, DIM)], options)
     return SSDTableBatchedEmbeddingBags([(ROWS, DIM)], table_names=["item"], **options)
@@ -70,6 +70,28 @@ def test_dropping_the_module_commits(kind, tmp_path):
     assert train(make(kind, tmp_path), range(3)).fused_optimizer
     gc.collect()
     assert_close(rows_of(reopened(kind, tmp_path)), rows_after(3))
+
+
+def test_a_kept_loss_or_state_dict_keeps_no_store_open(tmp_path):
+    bags = make("on SSD", tmp_path)
+    loss, saved = bags(*batch(0)).sum(), bags.state_dict()
+    loss.backward()
+    del bags
+    assert reopened("on SSD", tmp_path).get_optimizer_step() == saved["iter"] + 1
+
+
+@pytest.mark.parametrize(
+    "end", [lambda bags: None, lambda bags: bags.close()], ids=["drop", "close"]
+)
+def test_reading_a_store_at_another_rate_leaves_its_schedule(end, tmp_path):
+    bags = make("on SSD", tmp_path)
+    bags.set_learning_rate(0.03)
+    bags.close()
+    bags = reopened("on SSD", tmp_path, learning_rate=0)
+    assert_close(rows_of(bags), rows_after(0))
+    end(bags)
+    del bags
+    assert reopened("on SSD", tmp_path, learning_rate=0.1).get_learning_rate() == 0.03
 
 
 def test_a_view_that_outlives_its_module_commits_too(tmp_path):

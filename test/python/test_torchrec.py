@@ -235,6 +235,21 @@ def test_an_optimizers_dict_without_the_step_still_loads(ranks):
     train_alike(source, target)
 
 
+def test_a_table_is_frozen_through_its_parameter(ranks):
+    job = ranks.job("ours", TABLES, PLANS["table-wise"], ADAGRAD)
+    names = [f"sparse.embedding_bags.{table}.weight" for table in TABLES]
+    for trains in False, True:
+        job.require_grad("item", trains)
+        before = job.tables()[0]
+        job.step(random_inputs())
+        after = job.tables()[0]
+        assert [not torch.equal(before[name], after[name]) for name in names] == [
+            True,
+            trains,
+            True,
+        ]
+
+
 def test_a_grad_scaler_is_refused(ranks):
     with pytest.raises(RankError, match="GradScaler cannot take a fused optimizer"):
         ranks.job("ours", TABLES, PLANS["row-wise"], ADAGRAD).step_with_a_scaler()
@@ -321,7 +336,7 @@ def test_keys_survive_a_reshard_and_choose_what_learns(ranks):
     job.reshard(table_wise(1, 1, 0))
     assert job.keys() == [{"genre": unkeyed}, {"user": users, "item": items}]
 
-    job.set_learning_rate("users", 0.0)
+    job.set_learning_rate("users", -1e-9)  # where a linear schedule may end
     before = job.tables()[0]
     job.step(random_inputs())
     after = job.tables()[0]

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -26,8 +28,8 @@ from recipes import (
     train,
 )
 from torch_tbe import OptimType
-from torch_tbe.distributed import ShardedSparseOptimizer
-from torch_tbe.optim import SparseOptimizer
+from torch_tbe.distributed import RowWise, ShardedSparseOptimizer
+from torch_tbe.optim import SparseOptimizer, dense_parameters
 
 
 def fused_replicas(world, kind, folder):
@@ -93,6 +95,54 @@ def unfused_replicas(world, kind, wrap):
     assert_close(rows_of(bags), twin.weight)
 
 
+def copies_of_ddp(world):
+    """On the default group, since no other can be copied."""
+    with pytest.raises(RuntimeError, match="ShardedEmbeddingBags"):
+        train(copy.deepcopy(DistributedDataParallel(Model(make("in memory")))), [1])
+    gradients = []
+    for bags in make_unfused("in memory"), torch_twin():
+        parallel = train(copy.deepcopy(DistributedDataParallel(Model(bags))), [world.rank])
+        gradients.append(next(parallel.parameters()).grad.to_dense())
+    assert_close(*gradients)
+
+
+def test_a_copy_of_ddp_behaves_as_the_original():
+    on_ranks(4, copies_of_ddp)
+
+
+def sharded_under_fsdp(world):
+    model, twin = (
+        Model(make_unfused("sharded", plan=RowWise(), group=world.group)),
+        Model(torch_twin()),
+    )
+    fully_shard(model, mesh=DeviceMesh.from_group(world.group, "cpu"))
+    train(model, [5]).zero_grad()
+    sparse = ShardedSparseOptimizer(model.bags, OptimType.EXACT_SGD, 0.1)
+    train(model, range(2), sparse, torch.optim.SGD(dense_parameters(model), 0.1))
+    train(twin, range(2), torch.optim.SGD(twin.parameters(), 0.1))
+    assert_close(
+        model.bags.local_shard("item").weights,
+        twin.bags.weight[list(model.bags.local_shard("item").rows)],
+    )
+
+
+def test_unfused_sharded_tables_train_inside_fsdp():
+    on_ranks(2, sharded_under_fsdp)
+
+
+def freed_after_ddp(world):
+    model = Model(make_unfused("in memory"))
+    train(DistributedDataParallel(model, process_group=world.group), [1])
+    weights = weakref.ref(model.bags.weights_dev)
+    del model
+    gc.collect()
+    assert weights() is None
+
+
+def test_unfused_tables_are_freed_after_ddp():
+    on_ranks(2, freed_after_ddp)
+
+
 def alone(tables):
     return tables
 
@@ -116,7 +166,7 @@ def test_unfused_tables_train_under_ddp_as_torchs_do(kind, wrap):
 )
 def test_an_averaged_model_averages_the_tables(kind, options):
     def averaged(model, *optimizers):
-        average = AveragedModel(model, **options).float()
+        average = copy.deepcopy(AveragedModel(model, **options)).float()
         for step in range(4):
             average.update_parameters(train(model, [step], *optimizers))
         return average.module.bags

@@ -203,16 +203,20 @@ class Job:
         saved = other.model.fused_optimizer.state_dict()
         for states in saved["state"].values() if without_steps else []:
             del states[next(name for name in states if name.endswith(".iter"))]
-        self._with_kernels(self.model.fused_optimizer.load_state_dict, saved)
+        self._with_kernels(lambda: self.model.fused_optimizer.load_state_dict(saved))
 
     def set_optimizer_step(self, step):
         self.model.fused_optimizer.set_optimizer_step(step)
 
     def step_with_a_scaler(self):
-        for _, optimizer in self._keyed_optimizers():
-            scaler = torch.amp.GradScaler("cpu")
-            scaler.scale(torch.ones(()))
-            scaler.step(optimizer)
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(torch.ones(()))
+        scaler.step(self.model.fused_optimizer)
+
+    def require_grad(self, table, value):
+        for name, parameter in self.model.named_parameters():
+            if f".{table}." in name:
+                parameter.requires_grad_(value)
 
     def reshard(self, plan):
         delta = output_sharding_plan_delta_single(self.model.plan.plan["sparse"], self._plan(plan))

@@ -74,6 +74,8 @@ class Contents:
             dicts[name] = value.state_dict()
             self._keep_whole(Leaf(dicts, name), name)
         else:
+            if value is None and self._reader is not None and name in self._reader:
+                value = self._reader.blank(name)
             dicts[name] = value
             if _has(value, torch.is_tensor):  # these load in place
                 self._complete(value, name)

@@ -16,6 +16,7 @@ from .._layout import Quantity, allocate, description
 from .._lookup import Lookup
 from .._optimizer import OptimizerConfig
 from .._tables import Tables
+from .._uncompiled import uncompiled
 from . import _gradients
 from ._pending import PendingGradient
 from ._placements import (
@@ -162,13 +163,14 @@ class MemoryShards(Tables[Tensor]):
         if self.pending is None:
             self._updater.update(gradient)
             return
-        used = gradient.lookup.feature_tables.unique().tolist()
+        used = [t for t in gradient.lookup.feature_tables.unique().tolist() if t < len(weights)]
         self.pending.add(weights, _gradients.of_tables(gradient, used, weights), self._replicas)
 
     def has_gradient(self) -> bool:
         """On any rank."""
         return self.pending is not None and self.pending.exists()
 
+    @uncompiled
     def apply_gradient(self) -> None:
         """One update with all that the backward passes have left, which it uses up."""
         if self.pending is not None and self.pending.exists():

@@ -4,7 +4,7 @@ Each shard has its own as a sparse ``grad``. The values of all lie in one flat t
 ``grad`` of a parameter of the model. So ``zero_grad``, clipping and a ``GradScaler`` reach them.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import _parameters
 from .._sparse import coalesced_matrix
+from .._uncompiled import uncompiled
 from ._gradients import RowSums
 from ._ranks import Ranks
 
@@ -59,7 +60,6 @@ class _NeverTrained(nn.Parameter):
         return self
 
     def requires_grad_(self, requires_grad: bool = True) -> "_NeverTrained":
-        """DDP would wait for the gradient of a parameter that required one."""
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -76,15 +76,17 @@ class PendingGradient(nn.Module):
         self._shards: Sequence[Tensor] = []  # that have a gradient from here
         self._flat: Tensor | None = None
 
+    @uncompiled
     def exists(self) -> bool:
         """The same on all ranks. It first follows what has been done to the parameter's grad."""
         given = self.values.grad
         if given is None or getattr(given, "was_zeroed", False):
             self.drop()
-        elif self._flat is not None and given is not self._flat:
-            self.values.grad = self._flat.copy_(given)
+        elif self._flat is not None and given.data_ptr() != self._flat.data_ptr():
+            self._publish(self._flat.copy_(given))
         return self._flat is not None
 
+    @uncompiled
     def drop(self) -> None:
         for weights in self._shards:
             weights.grad = None
@@ -123,16 +125,23 @@ class PendingGradient(nn.Module):
         ):
             if len(rows) > 0:
                 weights.grad = coalesced_matrix(rows[None], part.view_as(values), weights.shape)
-        own = self._flat = flat.as_subclass(_Values)
-        own.ranks = self._ranks
-        own.counted = sum(sizes[: len(sizes) - (len(replicas) if self._ranks.rank else 0)])
-        self._set_gradient(own)
+        self._counted = sum(sizes[: len(sizes) - (len(replicas) if self._ranks.rank else 0)])
+        self._publish(flat)
+
+    def _publish(self, flat: Tensor) -> None:
+        self._flat, values = flat, flat.as_subclass(_Values)
+        values.ranks, values.counted = self._ranks, self._counted
+        self._set_gradient(values)
 
     def _set_gradient(self, flat: Tensor | None) -> None:
         """Torch wants a parameter of the gradient's shape. With a stride of 0, that is free."""
         self.values.grad = None
         self.values.data = self._ranks.empty([1]).zero_().expand(0 if flat is None else len(flat))
         self.values.grad = flat
+
+    def named_parameters(self, *arguments: Any, **keywords: Any) -> Iterator[Any]:
+        """Hides it from DDP and FSDP, which ask each module. A parent still lists it."""
+        return iter(())
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a parameter has no gradient, so the copy of the shards will drop theirs."""

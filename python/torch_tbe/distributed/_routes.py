@@ -128,7 +128,7 @@ class Trip:
         trains: bool,
         weights_gradient: Tensor | None,
     ) -> None:
-        """Gives the shards ``factor`` times the gradients, and fills in its part of the last."""
+        """Sends ``factor`` times the gradients, and fills in its part of ``weights_gradient``."""
         ranks = self.route.ranks
         message = ranks.scratch(self._answer_sizes)
         for cut, blocks in self._by_cut(message).items():

@@ -32,7 +32,7 @@ CLOCK_TYPES = {"step": torch.int64, "learning_rate": torch.float64, "seed": torc
 class Settings(NamedTuple):
     """The second line of a table's layout, which need not match. Version 1 has none.
 
-    They have no keys of their own, since torch's loader refuses a checkpoint that lacks a key.
+    New entries would not do: torch's loader refuses a checkpoint that lacks one.
     """
 
     starting_rate: float | None = None

@@ -46,6 +46,7 @@ class StoredShards:
             **arguments,
         )
         if ranks.size > 1:
+            self.module._updater.guard = ranks.together  # an update that fails raises on all
             # If one rank committed at its exit and another failed, the directory would not open.
             self.module._rows.commits_when_dropped = False
             alive = weakref.proxy(self)

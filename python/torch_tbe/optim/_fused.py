@@ -40,6 +40,11 @@ class _Group(MutableMapping[str, Any]):
         else:
             self._others[name] = value
 
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        if name == "initial_lr" and name not in self._others:
+            default = self._module._begin_schedule()
+        return super().setdefault(name, default)
+
     def __delitem__(self, name: str) -> None:
         del self._others[name]
 

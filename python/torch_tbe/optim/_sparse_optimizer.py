@@ -14,6 +14,7 @@ from .._module import TableBatchedEmbeddingBags
 from .._optimizer import OptimizerConfig, learning_rate_of
 from .._options import DEFAULT_LEARNING_RATE
 from .._sparse import GradientLayout
+from .._uncompiled import uncompiled
 from .._views import keep_memory_for_views, with_own_storage
 from ._base import CheckedOptimizer, Commit, read_entry, require_header, spell_out
 
@@ -137,6 +138,7 @@ class SparseOptimizer(CheckedOptimizer):
             raise ValueError("a SparseOptimizer has one group, the weights of its module")
         super().add_param_group(param_group)
 
+    @uncompiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

@@ -1,6 +1,7 @@
 """The module whose tables live in a store."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -96,6 +97,7 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
             unless_opened.callback(self._rows.close)
             if progress:
                 self._resume(progress)
+                self._rows.note_opening(str(record))
             else:
                 self._share_record()
                 self.flush()
@@ -243,7 +245,8 @@ class SSDTableBatchedEmbeddingBags(Tables[RowsView]):
             destination[prefix + name] = getattr(self, name).clone()
         if (moment := self._moment()) != self._snapshot_moment:
             entry = destination[prefix + "_edits"].as_subclass(_record.NeedsSnapshot)
-            entry.has_snapshot = lambda: moment == self._snapshot_moment
+            module = weakref.ref(self)  # or a dict that is kept would keep the store open
+            entry.has_snapshot = lambda: moment == getattr(module(), "_snapshot_moment", None)
             destination[prefix + "_edits"] = entry
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -55,6 +55,7 @@ class StoredRows(RowCache):
         self.edits = 0
         self.encode_record: Callable[[int], str] | None = None  # for so many edits
         self.commits_when_dropped = False
+        self._record_at_opening = self._stored_record = self._committed_record = ""
         # Set for a rank's shards: which of these ids of this table the rank holds.
         self.holds: Callable[[int, Tensor], Tensor] | None = None
         self._store = store
@@ -119,13 +120,20 @@ class StoredRows(RowCache):
             )
 
     def _record(self) -> str:
+        """A module that was opened with another rate, but only read, leaves the stored schedule."""
         assert self.encode_record is not None
-        return self.encode_record(self.edits)
+        record = self.encode_record(self.edits)
+        return self._stored_record if record == self._record_at_opening else record
+
+    def note_opening(self, stored_record: str) -> None:
+        self._record_at_opening = self._record()
+        self._stored_record = self._committed_record = stored_record
 
     def commit(self) -> None:
         with self:
             self.require_complete()
-            self.native.commit(self._store, self._record())
+            self.native.commit(self._store, record := self._record())
+            self._committed_record = record
 
     def save_to(self, directory: str) -> None:
         if directory == self.directory:
@@ -142,6 +150,7 @@ class StoredRows(RowCache):
         with self:
             self.native.wait()
             self._store.replace_with(snapshot, self._row_bytes)
+            self._record_at_opening = ""
             self.is_incomplete = True  # until the caller has set the step of these rows
             self.native.discard_all()
 
@@ -153,11 +162,15 @@ class StoredRows(RowCache):
             self.moves += 1
 
     def __del__(self) -> None:
-        """Like a file, it keeps what was written to it."""
+        self.commit_and_close()
+
+    def commit_and_close(self) -> None:
+        """Like a file, it keeps what was written to it, and does not touch what was only read."""
         if self.is_closed or os.getpid() != self._process:
             return
         try:
-            if self.commits_when_dropped and not self.is_incomplete:
+            may_commit = self.commits_when_dropped and not self.is_incomplete
+            if may_commit and self._record() != self._committed_record:
                 self.commit()
         finally:
             self.close()
@@ -182,10 +195,10 @@ def _close_all_at_exit(process: int) -> None:
 
 def _close_all() -> None:
     """RocksDB's threads must end before its library does."""
-    error = sys.exc_info()[1]  # In a child, the exception that ends it is still being raised.
+    error = sys.exc_info()[1]  # Before Python 3.13, this is the exception that ends a child.
     if error is None and not hasattr(sys, "ps1"):  # At a prompt, an error ends nothing.
         error = getattr(sys, "last_value", None)
     has_failed = bool(error.code) if isinstance(error, SystemExit) else error is not None
     with contextlib.ExitStack() as even_if_one_fails:
         for rows in list(_OPEN):
-            even_if_one_fails.callback(rows.close if has_failed else rows.__del__)
+            even_if_one_fails.callback(rows.close if has_failed else rows.commit_and_close)

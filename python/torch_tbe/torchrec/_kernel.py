@@ -9,6 +9,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen as FbgemmModule,
 )
 from torch import Tensor, nn
+from torchrec.distributed.composable.table_batched_embedding_slice import TableBatchedEmbeddingSlice
 
 from .._enums import OptimType, as_member
 from .._module import TableBatchedEmbeddingBags
@@ -42,6 +43,14 @@ class Kernel(TableBatchedEmbeddingBags, _FbgemmType):
     def weights_physical_offsets(self) -> list[int]:
         return self.split_states()["weights"].offsets
 
+    def set_learning_rate(self, lr: float) -> None:
+        """TorchRec passes on its parameter group's rate, which a linear schedule takes below 0."""
+        super().set_learning_rate(max(lr, 0.0))
+
+    def _set_trainable(self, trainable: set[int]) -> None:
+        super()._set_trainable(trainable)
+        self._any_trainable = True  # The other ranks wait for this one in backward.
+
     def forward(
         self,
         *args: Any,
@@ -67,6 +76,24 @@ class Kernel(TableBatchedEmbeddingBags, _FbgemmType):
         shifts = starts.ravel() - (sizes.cumsum(0) - sizes)
         places = torch.arange(elements, device=starts.device)
         return places.add_(shifts.repeat_interleave(sizes, output_size=elements))
+
+
+class TableParameter(TableBatchedEmbeddingSlice):  # type: ignore[misc]
+    """TorchRec's parameter for a fused table. It never requires a gradient, but can be told to."""
+
+    __slots__ = ()
+    kernel: Kernel
+    tables: list[int]  # the kernel's that are shards of it
+
+    def requires_grad_(self, requires_grad: bool = True) -> "TableParameter":
+        (self.kernel.unfreeze if requires_grad else self.kernel.freeze)(self.tables)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
 
 
 class _KernelFactoryType(type):

@@ -39,6 +39,13 @@ class CombinedOptimizer(keyed.CombinedOptimizer):  # type: ignore[misc]
     """
 
     @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler asks this before it steps, so the members that refuse one can raise."""
+        for _, member in self.optimizers:
+            getattr(member, "_step_supports_amp_scaling", None)
+        return False
+
+    @property
     def optimizers(self) -> list[tuple[str, Any]]:
         return [
             (getattr(optimizer, "optimizer_key", None) or key, optimizer)
