@@ -9,6 +9,7 @@ from . import _backward_pass, _library
 from ._gradient import OutputGradient
 from ._lookup import Lookup
 from ._sparse import coalesced_matrix
+from ._unfused import mark_ascending
 from ._updater import Updater
 
 
@@ -145,5 +146,6 @@ class UnfusedLookup(torch.autograd.Function):
                 lookup.max_gradient,
                 weights.shape[1],
             )
+            mark_ascending(entries)
             gradients[first + i] = coalesced_matrix(entries, sums, weights.shape)
         return tuple(gradients)

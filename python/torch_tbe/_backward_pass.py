@@ -3,14 +3,16 @@
 import sys
 import weakref
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._uncompiled import uncompiled
+from ._uncompiled import never_compile
 
-_ENGINE = torch.autograd.Variable._execution_engine
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+_current_pass = torch._C._current_graph_task_id
 
 Finish = Callable[[list[Any]], None]
 
@@ -22,7 +24,7 @@ def trains(anchor: Tensor, node: Any) -> bool:
     """
     compiler = sys.modules.get("torch._dynamo.compiled_autograd")
     is_compiled = compiler is not None and compiler.in_compiled_autograd_region
-    if is_compiled or torch._C._current_graph_task_id() == -1:
+    if is_compiled or _current_pass() == -1:
         raise RuntimeError(
             "these tables need autograd's own engine; turn compiled_autograd and "
             "trace_autograd_ops off in torch._dynamo.config"
@@ -43,45 +45,35 @@ def leave_for_the_end(key: Hashable, finish: Finish, item: object) -> None:
 
     Keys are finished in the order of their first item, which is the same on every rank.
     """
-    _current_work().by_key.setdefault(key, (finish, []))[1].append(item)
+    this_pass = _current_pass()
+    known = _work_by_pass.get(this_pass)
+    if (work := None if known is None else known()) is None:
+        work = _Work()
+        _work_by_pass[this_pass] = weakref.ref(work, partial(_work_by_pass.pop, this_pass))
+        _queue_callback(work.end)
+    if key in work:
+        work[key][1].append(item)
+    else:
+        work[key] = finish, [item]
 
 
-class _Work:
+class _Work(dict[Hashable, tuple[Finish, list[Any]]]):
     """Only the engine refers to it, so the work of a pass that fails is dropped with the pass."""
 
-    def __init__(self) -> None:
-        self.by_key: dict[Hashable, tuple[Finish, list[Any]]] = {}
-
+    @never_compile
     def end(self) -> None:
         # A pass that runs inside another, as under reentrant checkpointing, is part of that one.
         if (outer_node := torch._C._current_autograd_node()) is not None:
             outer_node.register_hook(self._hand_to_outer_pass)
-        else:
-            _finish(self._take())
-
-    def _hand_to_outer_pass(self, *_: object) -> None:
-        for key, (finish, items) in self._take().items():
-            for item in items:
-                leave_for_the_end(key, finish, item)
-
-    def _take(self) -> dict[Hashable, tuple[Finish, list[Any]]]:
-        taken, self.by_key = self.by_key, {}
-        return taken
-
-
-@uncompiled
-def _finish(by_key: dict[Hashable, tuple[Finish, list[Any]]]) -> None:
-    with torch.no_grad():
-        for finish, items in by_key.values():
+            return
+        for finish, items in self.values():
             finish(items)
 
+    def _hand_to_outer_pass(self, *_: object) -> None:
+        for key, (finish, items) in self.items():
+            for item in items:
+                leave_for_the_end(key, finish, item)
+        self.clear()  # the node keeps this hook
 
-_work_by_pass: "weakref.WeakValueDictionary[int, _Work]" = weakref.WeakValueDictionary()
 
-
-def _current_work() -> _Work:
-    this_pass = torch._C._current_graph_task_id()
-    if (work := _work_by_pass.get(this_pass)) is None:
-        work = _work_by_pass[this_pass] = _Work()
-        _ENGINE.queue_callback(work.end)
-    return work
+_work_by_pass: dict[int, "weakref.ref[_Work]"] = {}

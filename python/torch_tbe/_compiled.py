@@ -35,6 +35,14 @@ _ops.define(
 )
 
 
+def _copy_when_written(values: Tensor) -> Tensor:
+    """A copy of a large gradient can take longer than its update, and is seldom needed."""
+    try:
+        return torch._lazy_clone(values)
+    except RuntimeError:  # its memory is not from torch's allocator
+        return values.clone()
+
+
 def _add_gradient(
     key: Tensor,
     anchor: Tensor,
@@ -80,7 +88,11 @@ def _add_gradient(
         refusal=refusal,
     )
     weights = None if sample_weights is None else sample_weights.clone()
-    updater.add(OutputGradient(lookup, indices.clone(), offsets.clone(), weights, values.clone()))
+    updater.add(
+        OutputGradient(
+            lookup, indices.clone(), offsets.clone(), weights, _copy_when_written(values)
+        )
+    )
 
 
 _ops.impl("add_gradient", _add_gradient, "CompositeExplicitAutograd")

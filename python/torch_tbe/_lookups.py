@@ -37,7 +37,7 @@ from ._lookup import Lookup
 from ._optimizer import MAX_STEP, RuleArguments
 from ._options import Options
 from ._specs import TableSpec, move_specs
-from ._uncompiled import uncompiled
+from ._uncompiled import never_compile, uncompiled
 from ._updater import Updater, why_no_update
 from ._wrappers import KnowsItsWrappers, Replicas, refuse_replicas
 
@@ -151,20 +151,26 @@ class Lookups(KnowsItsWrappers):
             )
         if feature_requires_grad is not None:
             feature_requires_grad = self._feature_flags(feature_requires_grad)
-        is_traced = (
-            torch.compiler.is_dynamo_compiling()
-            and not self._has_cache
-            and self._averaged_in is None
-        )
-        # A sparse gradient cannot come out of a compiled graph.
-        if is_traced and (self._is_fused or not torch.is_grad_enabled() or _is_exporting()):
+        if not torch.compiler.is_dynamo_compiling():
+            run: Callable[..., Tensor] = self._forward_eager
+        elif self._can_be_compiled():
             run = self._forward_compiled
         else:
-            run = self._forward_eager
+            run = self._forward_outside_the_graph
         output = run(indices, offsets, per_sample_weights, feature_requires_grad, sizes)
         if jagged is None:
             return output
         return restore_duplicates(output, jagged, self._feature_dims)
+
+    def _can_be_compiled(self) -> bool:
+        if self._has_cache or self._averaged_in is not None:
+            return False
+        # A sparse gradient cannot come out of a compiled graph.
+        return self._is_fused or not torch.is_grad_enabled() or _is_exporting()
+
+    @uncompiled
+    def _forward_outside_the_graph(self, *arguments: Any) -> Tensor:
+        return self._forward_eager(*arguments)
 
     def _forward_compiled(
         self,
@@ -184,7 +190,7 @@ class Lookups(KnowsItsWrappers):
         )
         return output
 
-    @uncompiled
+    @never_compile
     def _forward_eager(
         self,
         indices: Tensor,

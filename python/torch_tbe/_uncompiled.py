@@ -26,7 +26,8 @@ def uncompiled(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
-def never_compile(function: Callable[..., Any]) -> None:
-    """The compiler may still trace it as part of its caller, but takes no call of it by itself."""
+def never_compile(function: _Function) -> _Function:
+    """Costs a call nothing, but does not keep the compiler from tracing into it from a caller."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function

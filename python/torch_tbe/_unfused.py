@@ -62,6 +62,11 @@ def _after_accumulation(weights: Tensor, hook: Any) -> Any:
     return handle
 
 
+def mark_ascending(entries: Tensor) -> None:
+    """Spares the gradient with these indices a check of them, unless it is added to another."""
+    vars(entries.untyped_storage())["ascends"] = True
+
+
 def _keep_coalesced(weights: Tensor) -> None:
     """Accumulation forgets that a gradient is coalesced, or undoes it."""
     gradient = weights.grad
@@ -69,7 +74,8 @@ def _keep_coalesced(weights: Tensor) -> None:
         return
     if not gradient.is_coalesced():
         entries = gradient._indices()[0]
-        ascends = bool((entries[1:] > entries[:-1]).all())
+        is_marked = hasattr(entries.untyped_storage(), "ascends")
+        ascends = is_marked or bool((entries[1:] > entries[:-1]).all())
         gradient = gradient._coalesced_(True) if ascends else gradient.coalesce()
     if type(gradient) is Tensor:
         gradient = Tensor._make_subclass(SparseGradient, gradient)

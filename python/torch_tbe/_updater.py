@@ -84,7 +84,7 @@ class Updater:
 
     def accepts(self, gradient: OutputGradient) -> bool:
         """Whether the gradient trains anything. Raises if it would, but must not."""
-        if self.still_trainable(gradient.lookup.tables) is None:
+        if self._frozen and self.still_trainable(gradient.lookup.tables) is None:
             return False
         if gradient.lookup.refusal:
             raise RuntimeError(gradient.lookup.refusal)
@@ -106,9 +106,13 @@ class Updater:
         return True
 
     def _finish(self, items: list[tuple[OutputGradient, Any]]) -> None:
-        gradients, streams = zip(*items, strict=True)
         with self._lock:
-            if streams[0] is None:
+            gradient, stream = items[0]
+            if len(items) == 1 and stream is None and gradient.lookup.stay is None:
+                self.update(gradient)  # as below, without calls that would show in a small step
+                return
+            gradients, streams = zip(*items, strict=True)
+            if stream is None:
                 self._update_through_cache(gradients)
                 return
             # Autograd ran each backward on the stream of its forward, and this on its caller's.
@@ -144,7 +148,7 @@ class Updater:
         if (tables := self.still_trainable(lookup.tables)) is None:
             return
         rule = lookup.rule
-        _library.update(
+        _library.update._op(  # the op without its Python wrapper, which only a tracer needs
             lookup.buffers,
             tables,
             lookup.feature_tables,

@@ -26,6 +26,8 @@ class KnowsItsWrappers(nn.Module):
         """Called on the wrapper's copy of the module, while the wrapper is being made."""
 
 
+# The compiler makes modules while it runs, and would fail if it compiled this for a half-made one.
+@never_compile
 def _tell_children(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel | AveragedModel) or child is None:
         return
@@ -42,8 +44,6 @@ def _tell_children(parent: nn.Module, name: str, child: nn.Module | None) -> Non
             module._replicated_by(parent, prefix)
 
 
-# The compiler makes modules while it runs, and would fail if it compiled this for a half-made one.
-never_compile(_tell_children)
 nn.modules.module.register_module_module_registration_hook(_tell_children)
 
 

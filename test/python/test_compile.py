@@ -196,3 +196,21 @@ def test_a_backward_without_the_engine_is_refused_only_with_tables(option):
         with pytest.raises(RuntimeError, match=f"turn .*{option}"):
             torch.compile(steps[option], backend="aot_eager")()
     assert (dense.bias.grad.item(), module.get_optimizer_step()) == (1, 0)
+
+
+@pytest.mark.parametrize("from_numpy", [False, True])
+def test_the_update_has_the_gradient_although_the_graph_reuses_its_memory(from_numpy):
+    """The dense layers before the lookup need buffers of the gradient's size after it."""
+    modules = twins(optimizer=OptimType.EXACT_ADAGRAD)
+    layers = [torch.nn.Linear(10, 10, device=DEVICE) for _ in range(4)]
+    arguments = random_batch(ROWS, 10).arguments(DEVICE)
+    gradient = fixed_gradient(10, 10).float()
+    gradient = (torch.from_numpy(gradient.numpy().copy()) if from_numpy else gradient).to(DEVICE)
+
+    def outputs(module):
+        dense = layers[2](layers[1](layers[0](gradient).sin()).sin())
+        return dense + layers[3](module(**arguments)), module(**arguments)
+
+    for function, module in zip([compile_whole(outputs), outputs], modules, strict=True):
+        torch.autograd.backward(function(module), [gradient] * 2)
+    torch.testing.assert_close(*map(snapshot, modules))

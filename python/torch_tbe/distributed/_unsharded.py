@@ -76,6 +76,7 @@ def _owed_decay(
     if (name := prefix + PREV_ITER) not in reader:
         return None
     rows, dim, *_ = module.embedding_specs[table]
+    reader.require(prefix + "weight", torch.empty(rows, dim, device="meta"))
     entry = ShardedValues([rows], torch.empty(rows, dtype=torch.int64, device="cpu"), [0])
     entry.summarises = range(dim), dim
     reader.require(name, entry)
