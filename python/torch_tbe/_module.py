@@ -22,15 +22,15 @@ from ._fbgemm_arguments import refuse_unsupported
 from ._layout import format_bytes
 from ._optimizer import GlobalWeightDecayDefinition
 from ._options import read_options
+from ._saving import SavedTables
 from ._sparse import split_gradients
 from ._split_state import SplitState
-from ._storage import TableStorage
 
 if TYPE_CHECKING:
     from .optim import EmbeddingFusedOptimizer
 
 
-class TableBatchedEmbeddingBags(TableStorage):
+class TableBatchedEmbeddingBags(SavedTables):
     """Embedding tables that are looked up in one call and updated in its backward pass.
 
     The arguments are FBGEMM's, in its order. docs/python.md describes them, and
