@@ -9,6 +9,7 @@ from . import _backward_pass, _library
 from ._gradient import OutputGradient
 from ._lookup import Lookup
 from ._sparse import coalesced_matrix
+from ._uncompiled import never_compile
 from ._unfused import mark_ascending
 from ._updater import Updater
 
@@ -65,6 +66,7 @@ class FusedLookup(torch.autograd.Function):
         return lookup.run(indices, offsets, sample_weights)
 
     @staticmethod
+    @never_compile
     def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
         needs_gradient = ctx.needs_input_grad
         refuse_create_graph(needs_gradient[3])
@@ -115,6 +117,7 @@ class UnfusedLookup(torch.autograd.Function):
         return lookup.run(indices, offsets, sample_weights)
 
     @staticmethod
+    @never_compile
     def backward(ctx: Any, values: Tensor) -> Any:
         refuse_create_graph(ctx.needs_input_grad[3])
         return UnfusedLookup._gradients(ctx, values)

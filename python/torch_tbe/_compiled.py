@@ -15,6 +15,7 @@ from ._autograd import refuse_create_graph, sample_weights_gradient
 from ._gradient import OutputGradient
 from ._lookup import Lookup
 from ._optimizer import RuleArguments
+from ._uncompiled import never_compile
 from ._updater import Updater
 
 _ops = torch.library.Library("_tbe", "FRAGMENT")
@@ -43,6 +44,7 @@ def _copy_when_written(values: Tensor) -> Tensor:
         return values.clone()
 
 
+@never_compile
 def _add_gradient(
     key: Tensor,
     anchor: Tensor,

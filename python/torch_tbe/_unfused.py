@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from . import _parameters
 from ._backward_pass import leave_for_the_end
+from ._uncompiled import never_compile
 from ._wrappers import Replicas
 
 # What clip_grad_norm_ and clip_grad_value_ call.
@@ -67,6 +68,7 @@ def mark_ascending(entries: Tensor) -> None:
     vars(entries.untyped_storage())["ascends"] = True
 
 
+@never_compile
 def _keep_coalesced(weights: Tensor) -> None:
     """Accumulation forgets that a gradient is coalesced, or undoes it."""
     gradient = weights.grad

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import _backward_pass
 from .._autograd import refuse_create_graph
 from .._enums import PoolingMode
-from .._uncompiled import uncompiled
+from .._uncompiled import never_compile, uncompiled
 from ._batch import Batch, BatchReader, Feature
 from ._ranks import Ranks
 from ._routes import Trip, make_routes
@@ -214,6 +214,7 @@ class _Lookup(torch.autograd.Function):
         return step.forward()
 
     @staticmethod
+    @never_compile
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         refuse_create_graph(ctx.needs_input_grad[1])
         return _Lookup._gradients(ctx, *gradients)
