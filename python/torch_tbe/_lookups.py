@@ -94,11 +94,7 @@ class Lookups(KnowsItsWrappers):
         self._max_gradient = options.max_gradient
         self._config = options.config
         self._is_fused = options.config.type != OptimType.NONE
-        # A sparse gradient waits for the device anyway, so its lookup can raise at once.
-        raises_at_once = options.bounds_check_mode == BoundsCheckMode.RAISE and not self._is_fused
-        self._bounds_check = int(
-            BoundsCheckMode.FATAL if raises_at_once else self._bounds_check_mode
-        )
+        self._bounds_check = options.bounds_check_mode.value
         self._updater = Updater()
         self._weights = Quantity(WEIGHTS, options.weights_dtype)
         self._quantities = [self._weights, *options.config.states]
@@ -212,8 +208,13 @@ class Lookups(KnowsItsWrappers):
             elif self._is_fused:
                 output = FusedLookup.apply(*arguments, anchor)
             else:
+                if lookup.bounds_check_mode == BoundsCheckMode.RAISE:
+                    # A bad batch must leave no gradient, and this step waits for the device anyway.
+                    lookup = lookup._replace(bounds_check_mode=BoundsCheckMode.FATAL.value)
                 targets = self._gradient_tables
-                output = UnfusedLookup.apply(*arguments, anchor, targets, *lookup.buffers)
+                output = UnfusedLookup.apply(
+                    lookup, *arguments[1:], anchor, targets, *lookup.buffers
+                )
         except (ValueError, RuntimeError) as error:
             self._name_tables_in(error)
             raise

@@ -127,10 +127,22 @@ def test_a_sort_is_joined_when_its_output_is_dropped():
 
 
 @pytest.mark.parametrize(
-    "options", [{"bounds_check_mode": BoundsCheckMode.FATAL}, {"optimizer": OptimType.NONE}]
+    "options",
+    [
+        {"bounds_check_mode": BoundsCheckMode.FATAL},
+        {"optimizer": OptimType.NONE, "bounds_check_mode": BoundsCheckMode.WARNING},
+    ],
 )
 def test_what_must_wait_for_the_device_waits_once(options):
     assert count_launches(1, **options).stream_synchronizations == 1
+
+
+def test_by_default_unfused_tables_also_wait_for_their_check_but_only_in_training():
+    assert count_launches(1, optimizer=OptimType.NONE).stream_synchronizations == 2
+    module = make_module([(ROWS, 16)], optimizer=OptimType.NONE)
+    with counting() as counters, torch.no_grad():
+        module(torch.tensor([1]), torch.tensor([0, 1]))
+    assert counters.stream_synchronizations == 0
 
 
 @pytest.mark.parametrize("hits", [2_000, 100_000])
