@@ -38,10 +38,10 @@ FAULTS = [
         "",
     ),
     Fault(
-        "no barrier between listing a window's runs and reading them",
-        "sink.cuh",
-        "__syncwarp();\n    sink_runs<",
-        "sink_runs<",
+        "no barrier between listing a chunk's terms and reading them",
+        "long_runs.cuh",
+        "__syncwarp();\n      if (columns.count <= 0) continue;",
+        "if (columns.count <= 0) continue;",
     ),
     Fault(
         "a row's state is stored before all lanes have read it",
