@@ -160,9 +160,19 @@ class TableStorage(Tables[Tensor]):
                 self._buffers[name] = averaged
             else:
                 self._buffers[name] = self._watched(name, buffer)
-        # An error that waits at this address is that of tables which no longer exist.
+        self._drop_faults_of_dead_tables()
+
+    def _drop_faults_of_dead_tables(self) -> None:
+        """A late error waits at the address of the weights, and a warning at that of the counter.
+
+        Tables that no longer exist may have left one there.
+        """
         with contextlib.suppress(ValueError, RuntimeError):
             self._raise_late_error()
+        counter = self.bounds_check_warning
+        if _library.runs_cuda_source(counter) and is_real(counter) and not counter.any():
+            with contextlib.suppress(ValueError, RuntimeError):
+                _library.raise_late_error(counter)
 
     def _weight_parameters(self) -> dict[str, Tensor]:
         return {} if self._is_fused else {name: getattr(self, name) for name in self._buffer_names}

@@ -220,6 +220,16 @@ def test_the_warning_names_the_first_fault(message, mode):
     assert message in str(warning.message)
 
 
+@pytest.mark.filterwarnings("ignore:.*outside the valid range")
+def test_a_warning_that_a_dropped_module_has_left_reaches_no_other():
+    dropped, module = (make_module(TABLES, **WARNS) for _ in range(2))
+    dropped(**raw_batch([99] * 7).arguments(DEVICE))
+    module.bounds_check_warning = dropped.bounds_check_warning.zero_()  # as if its memory is reused
+    with recorded_warnings() as caught:
+        collect_late_warning(module.to(DEVICE))
+    assert not caught
+
+
 def test_the_first_of_many_faults_is_named():
     module = make_module([(10, 2)], bounds_check_mode=BoundsCheckMode.FATAL)
     indices = torch.cat([torch.zeros(4321, dtype=torch.int64), torch.arange(10, 6010)])
