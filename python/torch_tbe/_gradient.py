@@ -104,7 +104,8 @@ def _within_bags(gradient: OutputGradient) -> tuple[Tensor, Tensor]:
         offsets = offsets.clamp(0, len(indices)).cummax(0).values
     positions = torch.arange(len(indices), device=indices.device)
     is_outside = (positions < offsets[0]) | (positions >= offsets[-1])
-    is_outside |= (offsets.diff() < 0).any()
+    if stays_bad:
+        is_outside |= (offsets.diff() < 0).any()
     return indices.masked_fill(is_outside, _BAD_INDEX if stays_bad else _PADDING), offsets
 
 

@@ -90,11 +90,10 @@ class Lookups(KnowsItsWrappers):
         self.stochastic_rounding = options.stochastic_rounding
         self._output_dtype = options.output_dtype
         self._pooling_mode = options.pooling_mode.value
-        self._bounds_check_mode = options.bounds_check_mode
         self._max_gradient = options.max_gradient
         self._config = options.config
         self._is_fused = options.config.type != OptimType.NONE
-        self._bounds_check = options.bounds_check_mode.value
+        self._bounds_check_mode = options.bounds_check_mode.value
         self._updater = Updater()
         self._weights = Quantity(WEIGHTS, options.weights_dtype)
         self._quantities = [self._weights, *options.config.states]
@@ -299,7 +298,7 @@ class Lookups(KnowsItsWrappers):
             self._pooling_mode,
             shape,
             self._output_dtype,
-            self._bounds_check,
+            self._bounds_check_mode,
             scalars["bounds_check_warning"],
             self._config.arguments if rule is None else rule,
             scalars["learning_rate_tensor"],
@@ -359,7 +358,7 @@ class Lookups(KnowsItsWrappers):
 
     @property
     def bounds_check_mode(self) -> BoundsCheckMode:
-        return self._bounds_check_mode
+        return BoundsCheckMode(self._bounds_check_mode)
 
     @property
     def weights_precision(self) -> SparseType:

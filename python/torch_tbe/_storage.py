@@ -196,7 +196,7 @@ class TableStorage(Tables[Tensor]):
 
     def _raise_late_error(self) -> None:
         weights = plain(getattr(self, self._buffer_names[0]))
-        if self._bounds_check != BoundsCheckMode.RAISE or torch.compiler.is_compiling():
+        if self._bounds_check_mode != BoundsCheckMode.RAISE or torch.compiler.is_compiling():
             return
         try:
             if _library.runs_cuda_source(weights) and is_real(weights):
