@@ -78,7 +78,7 @@ sanitize: sanitized-package ## Run the kernels' tests under AddressSanitizer and
 
 fuzz: sanitized-package ## Make 10,000 fuzzed calls for each of SEEDS, under AddressSanitizer and UBSan
 	printf '%s\n' $(SEEDS) | xargs -P "$$(nproc)" -n 1 \
-		env $(SANITIZED) OMP_WAIT_POLICY=passive $(PYTHON) -m fuzz --calls 10000 --seed
+		env $(SANITIZED) OMP_WAIT_POLICY=passive $(PYTHON) -m support.fuzz --calls 10000 --seed
 
 thread-sanitize: $(READY) ## Run the tests of the row cache and the stores under ThreadSanitizer
 	$(call configure,tsan,-DTBE_CUDA=OFF -DTBE_TORCH=OFF -DTBE_EMULATOR=OFF -DTBE_SANITIZE=thread)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import torch_tbe
 from tbe_bench import cuda_timing, cuembed, engines, limits, report
+from tbe_bench.markdown import markdown_table
 from tbe_bench.measure import OURS, PEERS, require_agreement
 from tbe_bench.workloads import GPU_WORKLOADS, WORKLOADS, Batch, Workload
 
@@ -122,7 +123,7 @@ def measure(workload: Workload, optimizer: str, arguments: argparse.Namespace) -
 
 
 def tables(results: dict[str, dict[str, Any]]) -> Iterator[str]:
-    yield report.markdown(
+    yield markdown_table(
         ["ms", "", *COLUMNS],
         [
             [case, name, *(f"{times[column]:.3f}" if column in times else "" for column in COLUMNS)]
@@ -136,7 +137,7 @@ def tables(results: dict[str, dict[str, Any]]) -> Iterator[str]:
         for name, ms in result.get("kernels", {}).items()
     ]
     if kernels:
-        yield report.markdown(["", "kernel", "ms per step"], kernels)
+        yield markdown_table(["", "kernel", "ms per step"], kernels)
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ import torch
 
 import torch_tbe
 from tbe_bench import devices, engines, limits, report
+from tbe_bench.markdown import markdown_table
 from tbe_bench.timing import median_seconds, seconds_of
 from tbe_bench.workloads import MULTI_HOT, WORKLOADS, Batch, Workload
 
@@ -215,7 +216,7 @@ def main() -> None:
         parser.error(f"{name} measures the processor, so it needs --device cpu")
     torch.manual_seed(0)
     rows = [list(row) for name in arguments.checks or checks for row in checks[name]()]
-    print(report.describe_machine(device), report.markdown(["", "result"], rows), sep="\n\n")
+    print(report.describe_machine(device), markdown_table(["", "result"], rows), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tbe_bench import devices
+from tbe_bench.markdown import markdown_table
 from tbe_bench.timing import median_seconds
 from tbe_bench.workloads import WORKLOADS, Batch, Workload
 from torch_tbe import OptimType, TableBatchedEmbeddingBags
@@ -91,14 +92,12 @@ def main() -> None:
     dist.init_process_group(backend)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    say = print if dist.get_rank() == 0 else lambda *_, **__: None
-    say(f"| Workload | Unsharded | {' | '.join(PLACEMENTS)} |\n{'|---' * (len(PLACEMENTS) + 2)}|")
+    rows = []
     for name in arguments.workloads or ["multi-hot", "one-hot", "small"]:
         seconds, each = ratios(WORKLOADS[name], arguments.rounds, device)
-        say(
-            f"| {name} | {seconds * 1e3:.2f} ms | {' | '.join(f'{r:.1f}' for r in each)} |",
-            flush=True,
-        )
+        rows.append([name, f"{seconds * 1e3:.2f} ms", *(f"{ratio:.1f}" for ratio in each)])
+    if dist.get_rank() == 0:
+        print(markdown_table(["Workload", "Unsharded", *PLACEMENTS], rows))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 import torch_tbe
 from tbe_bench import devices, engines, report
+from tbe_bench.markdown import markdown_table
 from tbe_bench.timing import median_seconds
 from tbe_bench.workloads import WORKLOADS, Batch
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
@@ -187,7 +188,7 @@ def main() -> None:
             subprocess.run([sys.executable, *sys.argv, "--check", name], check=True)
         return
     rows = [list(row) for row in CHECKS[arguments.check](arguments)]
-    print(report.markdown(["", "result"], rows), end="\n\n")
+    print(markdown_table(["", "result"], rows), end="\n\n")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from torchrec.distributed.types import ShardingPlan
 
 import torch_tbe.torchrec
 from tbe_bench import devices
+from tbe_bench.markdown import markdown_table
 from tbe_bench.timing import median_seconds
 from tbe_bench.workloads import WORKLOADS, Workload
 
@@ -94,6 +95,7 @@ def run_rank(rank: int, arguments: argparse.Namespace, store: str) -> None:
     torch.set_num_threads(arguments.threads)
     device, backend = devices.of_rank(arguments.device, rank)
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=arguments.ranks)
+    rows = []
     for name in arguments.workloads:
         for collection in arguments.collections:
             for sharding in ("table-wise", "row-wise"):
@@ -101,10 +103,12 @@ def run_rank(rank: int, arguments: argparse.Namespace, store: str) -> None:
                     WORKLOADS[name], collection == "bags", sharding, arguments.rounds, device
                 )
                 gc.collect()  # the models have reference cycles, and hold gigabytes
-                if rank == 0:
-                    fbgemm, ours = 1000 * times["fbgemm"], 1000 * times["ours"]
-                    cells = f"{fbgemm:.0f} | {ours:.0f} | {fbgemm / ours:.1f}x"
-                    print(f"| {name} | {collection} | {sharding} | {cells} |", flush=True)
+                fbgemm, ours = 1000 * times["fbgemm"], 1000 * times["ours"]
+                figures = f"{fbgemm:.0f}", f"{ours:.0f}", f"{fbgemm / ours:.1f}x"
+                rows.append([name, collection, sharding, *figures])
+    if rank == 0:
+        header = ["workload", "collection", "sharding", "FBGEMM, ms", "ours, ms", "ratio"]
+        print(markdown_table(header, rows))
     dist.destroy_process_group()
 
 
@@ -120,8 +124,6 @@ def main() -> None:
     devices.add_flag(parser)
     arguments = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    print("| workload | collection | sharding | FBGEMM, ms | ours, ms | ratio |")
-    print("| --- | --- | --- | --: | --: | --: |", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(run_rank, (arguments, f"{folder}/store"), arguments.ranks)
 

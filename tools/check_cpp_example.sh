@@ -17,4 +17,4 @@ cmake -S examples/cpp -B "$work/build" -G Ninja --log-level=WARNING \
 cmake --build "$work/build"
 
 TBE_CPP_EXAMPLE=$work/build/train PYTHONPATH=$build/package${PYTHONPATH:+:$PYTHONPATH} \
-  "${PYTHON:-.venv/bin/python}" -m pytest -q -m cpp_example test/python/test_cpp_example.py
+  "${PYTHON:-.venv/bin/python}" -m pytest -q -m cpp_example test/python/tooling/test_cpp_example.py

@@ -27,7 +27,8 @@ import torch_tbe  # noqa: E402
 from sass import binary  # noqa: E402
 from sass.registers import Launch  # noqa: E402
 from sass.warp import Warp  # noqa: E402
-from tbe_bench import cuembed, engines, limits, report  # noqa: E402
+from tbe_bench import cuembed, engines, limits  # noqa: E402
+from tbe_bench.markdown import markdown_table  # noqa: E402
 from tbe_bench.workloads import GPU_WORKLOADS, Workload  # noqa: E402
 
 CPU = torch.device("cpu")
@@ -202,7 +203,7 @@ def main() -> int:
             problems.append(f"{case.label} grew from {case.recorded:g} to {count:.3g}")
 
     print(f"## Warp instructions on {ARCHITECTURE}\n\n{__doc__.split(chr(10), 2)[2]}")
-    print(report.markdown(["", "counted", "recorded", "cuEmbed", "target"], rows))
+    print(markdown_table(["", "counted", "recorded", "cuEmbed", "target"], rows))
     for problem in problems if arguments.check else []:
         print(f"error: {problem}", file=sys.stderr)
     return arguments.check and bool(problems)

@@ -11,7 +11,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))
+
 from sass.binary import attributes, demangle, dump, listings, sections
+from tbe_bench.markdown import markdown_table
 
 # Forward's kernels for odd 16-bit tables, whose vectors have 8 bytes: Vectors::kNarrow.
 NARROW_HALVES = re.compile(r"Float16, .*Vectors\)1>")
@@ -190,10 +193,7 @@ def cells(kernel: Kernel) -> dict[str, object]:
 def format_table(kernels: Sequence[Kernel]) -> str:
     if not kernels:
         return "None."
-    header = list(cells(kernels[0]))
-    alignment = ["---"] + ["--:"] * (len(header) - 1)
-    rows = [header, alignment, *([str(cell) for cell in cells(k).values()] for k in kernels)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown_table(list(cells(kernels[0])), [cells(each).values() for each in kernels])
 
 
 def format_report(kernels: Sequence[Kernel], arch_name: str) -> str:

@@ -21,14 +21,18 @@ from typing import NamedTuple
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.append(str(ROOT / "bench"))
+
+from tbe_bench.markdown import markdown_table  # noqa: E402
+
 BUILD = ROOT / "build/gpu"
 REPORTED_LINES = 70
 TEST_PROCESSES = 8  # each waits on its own Python far more than on the card
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-VALUE_TESTS = ["test/python/test_hot_rows.py", "test/python/test_steps.py"]
+VALUE_TESTS = [f"test/python/kernels/test_{name}.py" for name in ("hot_rows", "steps")]
 SANITIZED_TESTS = [
-    f"test/python/test_{name}.py" for name in ("hot_rows", "variable_batch", "bad_input")
+    f"test/python/kernels/test_{name}.py" for name in ("hot_rows", "variable_batch", "bad_input")
 ]
 NCU_METRICS = [
     "gpu__time_duration.sum",
@@ -86,8 +90,8 @@ class Report:
         with self.lock:
             self.outcomes.append(outcome)
             print(f"{outcome.name}: {outcome.verdict} ({outcome.seconds:.0f} s)", flush=True)
-            lines = [f"# {self.title}", "", "| step | result | seconds |", "| --- | --- | --: |"]
-            lines += [f"| {o.name} | {o.verdict} | {o.seconds:.0f} |" for o in self.outcomes]
+            rows = [[each.name, each.verdict, f"{each.seconds:.0f}"] for each in self.outcomes]
+            lines = [f"# {self.title}", "", markdown_table(["step", "result", "seconds"], rows)]
             for each in (o for o in self.outcomes if o.output):
                 tail = each.output.splitlines()[-REPORTED_LINES:]
                 lines += ["", f"## {each.name}", "", "```", *tail, "```"]

@@ -9,6 +9,7 @@ import torch
 
 import torch_tbe
 
+from .markdown import markdown_table
 from .measure import OURS, PEERS
 
 Result = dict[str, Any]
@@ -25,11 +26,6 @@ def describe_machine(device: torch.device) -> str:
         f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads, "
         f"{kernels}, torch {torch.__version__}"
     )
-
-
-def markdown(header: list[str], rows: list[list[str]]) -> str:
-    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def ratio(result: Result, phase: str, peer: str | None) -> float | None:
@@ -56,7 +52,7 @@ def limit_table(results: list[Result]) -> str:
         limit = result["limit"]
         shares = limit["gather"] / forward, limit["update"] / (step - forward)
         rows.append([result["workload"], *(f"{share:.0%}" for share in shares)])
-    return markdown(["share of the limit", "forward", "backward"], rows)
+    return markdown_table(["share of the limit", "forward", "backward"], rows)
 
 
 def phase_table(results: list[Result], phase: str) -> str:
@@ -78,7 +74,7 @@ def phase_table(results: list[Result], phase: str) -> str:
     rows.append(["geometric mean", *[""] * (len(peers) + 1), *map(_times, means), "", ""])
     header = [phase, *(f"{name} ms" for name in [OURS, *peers])]
     header += [f"vs {peer or 'the faster'}" for peer in versus]
-    return markdown([*header, "GB/s", "limit GB/s"], rows)
+    return markdown_table([*header, "GB/s", "limit GB/s"], rows)
 
 
 def draw_chart(results: list[Result], title: str, path: Path) -> None:

@@ -1,6 +1,5 @@
 """Reads named columns from a CSV file, also after a spreadsheet has saved it in its own way."""
 
-import codecs
 import csv
 import io
 import re
@@ -37,15 +36,11 @@ def read_columns(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, list
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise DataError(f"{path}: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # what Excel writes on Windows
+        raise DataError(f'{path}: the text is not UTF-8; save it as "CSV UTF-8"') from None
 
 
 def plain_name(name: str) -> str:

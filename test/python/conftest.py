@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("support.harness")
 
 
 @pytest.fixture(autouse=True)

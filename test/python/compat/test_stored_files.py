@@ -1,0 +1,88 @@
+"""What earlier releases stored opens whole. support/released.py wrote the archives."""
+
+import tarfile
+
+import pytest
+import torch
+
+from support import released
+from support.paths import DATA
+from torch_tbe import OptimType
+from torch_tbe.distributed import RowWise, load_checkpoint
+from torch_tbe.optim import CombinedOptimizer
+
+WEIGHTS = [[1, 1], [0.5, 0.5], [1, 1], [1, 1]]
+SQUARES = [[0, 0], [4, 4], [0, 0], [0, 0]]
+
+
+@pytest.fixture(params=["c61a08d", "d169d49"])
+def folder(request, tmp_path):
+    with tarfile.open(DATA / f"stored_by_{request.param}.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def assert_is_trained(module):
+    assert module.split_embedding_weights()[0][:].tolist() == WEIGHTS
+    assert module.split_optimizer_states()[0][0][:].tolist() == SQUARES
+    assert module.get_optimizer_step() == 1
+
+
+def assert_shards_are_trained(bags):
+    shard = bags.local_shard("t")
+    assert shard.weights[:].tolist() == WEIGHTS
+    assert shard.states["momentum1"][:].tolist() == SQUARES
+    assert bags.state_dict()["embedding_bags.t.step"] == 1
+
+
+def test_a_modules_state_dict(folder):
+    module = released.local()
+    module.load_state_dict(torch.load(folder / "module.pt", weights_only=True))
+    assert_is_trained(module)
+
+
+def test_a_combined_optimizers_state_dict(folder):
+    module = released.local()
+    saved = torch.load(folder / "combined.pt", weights_only=True)
+    CombinedOptimizer([module.fused_optimizer]).load_state_dict(saved)
+    assert module.split_optimizer_states()[0][0].tolist() == SQUARES
+    assert module.get_optimizer_step() == 1
+
+
+def test_the_state_dicts_of_unfused_tables_and_their_optimizer(folder):
+    module, optimizer = released.unfused()
+    saved_module, saved_optimizer = torch.load(folder / "unfused.pt", weights_only=True)
+    module.load_state_dict(saved_module)
+    optimizer.load_state_dict(saved_optimizer)
+    assert module.split_embedding_weights()[0].tolist() == WEIGHTS
+    assert optimizer.split_optimizer_states()[0][0].tolist() == SQUARES
+
+
+def test_a_store(folder):
+    assert_is_trained(released.on_ssd(folder / "store"))
+
+
+def test_a_snapshot_and_the_state_dict_beside_it(folder):
+    module = released.on_ssd(folder / "new")
+    module.load_snapshot(folder / "snapshot")
+    module.load_state_dict(torch.load(folder / "on_ssd.pt", weights_only=True))
+    assert_is_trained(module)
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_sharded_state_dict(folder, weights_only):
+    bags = released.sharded()
+    bags.load_state_dict(torch.load(folder / "sharded.pt", weights_only=weights_only))
+    assert_shards_are_trained(bags)
+
+
+def test_a_sharded_directory(folder):
+    assert_shards_are_trained(released.sharded(folder / "sharded_store"))
+
+
+def test_a_checkpoint_that_holds_objects_of_this_package(folder):
+    state = {"bags": released.sharded(folder / "new"), "settings": None}
+    with torch.serialization.safe_globals([OptimType, RowWise]):
+        load_checkpoint(state, folder / "checkpoint")
+    assert_shards_are_trained(state["bags"])
+    assert state["settings"] == [OptimType.ADAM, RowWise((0,))]

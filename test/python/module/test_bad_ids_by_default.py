@@ -1,0 +1,36 @@
+"""With default settings, a bad id or offset raises for every kind of table and on every rank."""
+
+import pytest
+import torch
+
+from support.harness import OP_ERRORS
+from support.ranks import on_ranks
+from support.recipes import ROWS, batch, first_weights, for_every_kind, make, rows_of
+from torch_tbe import pack_bags
+
+BAD = {
+    f"index {ROWS} at position 1": pack_bags([[1, ROWS]]),
+    f"index {-(2**40)} at position 1": pack_bags([[1, -(2**40)]]),
+    "offset 2 at position 2": (torch.tensor([1, 2, 3]), torch.tensor([0, 1, 2])),
+}
+
+
+@for_every_kind
+def test_it_raises_and_trains_nothing(kind, tmp_path):
+    bags = make(kind, tmp_path)
+    for message, bad in BAD.items():
+        with pytest.raises(OP_ERRORS, match=message):
+            bags(*bad).sum().backward()
+    assert torch.equal(rows_of(bags), first_weights())
+
+
+def bad_on_one_rank(world):
+    bags = make("sharded", group=world.group)
+    for message, bad in BAD.items():
+        with pytest.raises(ValueError, match=message):
+            bags(*(bad if world.rank == 1 else batch(1))).sum().backward()
+    assert torch.equal(rows_of(bags), first_weights())
+
+
+def test_all_ranks_raise():
+    on_ranks(2, bad_on_one_rank)
