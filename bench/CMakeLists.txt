@@ -8,6 +8,6 @@ target_link_libraries(tbe_memory_limits PRIVATE OpenMP::OpenMP_CXX)
 find_package(benchmark REQUIRED)
 add_executable(tbe_kernel_benchmark kernel_benchmark.cpp
   ${PROJECT_SOURCE_DIR}/src/cpu/radix_sort.cpp
-  ${PROJECT_SOURCE_DIR}/src/cpu/pages.cpp)
+  ${PROJECT_SOURCE_DIR}/src/host/pages.cpp)
 target_link_libraries(tbe_kernel_benchmark PRIVATE tbe_kernels benchmark::benchmark_main)
 set_target_properties(tbe_kernel_benchmark PROPERTIES BUILD_RPATH ${TBE_PACKAGE_DIR}/lib)

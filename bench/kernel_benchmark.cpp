@@ -7,8 +7,8 @@
 #include "core/rules.h"
 #include "cpu/backend.h"
 #include "cpu/kernels.h"
-#include "cpu/pages.h"
 #include "cpu/radix_sort.h"
+#include "host/pages.h"
 
 namespace tbe::cpu {
 namespace {
@@ -33,14 +33,14 @@ class LargeTable {
   Table table;
 
  private:
-  RowArray fill(Scratch& memory, int width) const {
+  RowArray fill(host::Scratch& memory, int width) const {
     auto* values = memory.get<float>(table.rows * width);
     std::fill_n(values, table.rows * width, 1.0F);
     return {reinterpret_cast<char*>(values), width * int{sizeof(float)}};
   }
 
-  Scratch weights_;
-  Scratch states_;
+  host::Scratch weights_;
+  host::Scratch states_;
   std::mt19937_64 random_;
 };
 
@@ -98,7 +98,7 @@ void sort_entries(benchmark::State& state) {
     for (int64_t id = 0; id < size; ++id)
       input[id] = random() % (1U << kRowBits) << bit_width(size) | id;
     state.ResumeTiming();
-    sort.run(result.data(), spare.data(), Team());
+    sort.run(result.data(), spare.data(), host::Team());
   }
 }
 

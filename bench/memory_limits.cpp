@@ -2,11 +2,11 @@
 // addresses are already known. Nothing is pooled, sorted or written out.
 #include <cstdint>
 
-#include "cpu/prefetch.h"
+#include "host/prefetch.h"
 
 namespace {
 
-constexpr uintptr_t kLine = tbe::cpu::kCacheLine;
+constexpr uintptr_t kLine = tbe::host::kCacheLine;
 constexpr int64_t kRowsPerTask = 2048;
 
 template <class Body>
@@ -23,7 +23,8 @@ void touch(const int64_t* addresses, const int32_t* bytes, int64_t rows, int ahe
   for (int64_t row = 0; row < rows; ++row) {
     if (row + ahead < rows) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      tbe::cpu::prefetch(reinterpret_cast<const void*>(addresses[row + ahead]), bytes[row + ahead]);
+      tbe::host::prefetch(reinterpret_cast<const void*>(addresses[row + ahead]),
+                          bytes[row + ahead]);
     }
     for_each_line(addresses[row], bytes[row], [](volatile uint64_t* line) {
       const uint64_t value = *line;

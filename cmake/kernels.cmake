@@ -6,11 +6,13 @@ add_library(tbe_kernels SHARED
   src/core/rules.cpp
   src/cpu/backend.cpp
   src/cpu/backward.cpp
-  src/cpu/checked_batch.cpp
   src/cpu/forward.cpp
-  src/cpu/pages.cpp
+  src/cpu/ids.cpp
   src/cpu/radix_sort.cpp
+  src/cpu/rows.cpp
   src/cpu/table_gradient.cpp
+  src/host/checked_batch.cpp
+  src/host/pages.cpp
   src/siblings.cpp)
 target_include_directories(tbe_kernels PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 set_property(SOURCE src/backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS

@@ -14,8 +14,10 @@ endif()
 add_library(tbe_ops SHARED
   src/ops/call.cpp
   src/ops/grouping.cpp
+  src/ops/id_ops.cpp
   src/ops/ops.cpp
   src/ops/options.cpp
+  src/ops/row_ops.cpp
   src/ops/runtime.cpp
   src/ops/table_layout.cpp
   src/ops/tensors.cpp)

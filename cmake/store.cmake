@@ -1,10 +1,11 @@
 # Adds the row cache and the stores to libtbe_kernels, and builds libtbe_rocksdb beside it.
 target_sources(tbe_kernels PRIVATE
-  src/store/backing.cpp
-  src/store/hold.cpp
+  src/cache/backing.cpp
+  src/cache/row_cache.cpp
+  src/cache/slot_map.cpp
+  src/cache/slot_pool.cpp
+  src/store/files.cpp
   src/store/memory_store.cpp
-  src/store/row_cache.cpp
-  src/store/slot_pool.cpp
   src/store/store.cpp)
 
 if(TBE_ROCKSDB)

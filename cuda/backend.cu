@@ -28,6 +28,24 @@ class CudaBackend final : public Backend {
     cuda::sparse_gradient(Stream(runtime), batch, max_gradient, options);
   }
 
+  Faults repair(const Batch& batch, bool reports_faults, const RepairedIds& result,
+                Runtime& runtime) const override {
+    return cuda::repair(Stream(runtime), batch, reports_faults, result);
+  }
+
+  void bucketize(const Batch& batch, const RowSharding& sharding, const Buckets& result,
+                 Runtime& runtime) const override {
+    cuda::bucketize(Stream(runtime), batch, sharding, result);
+  }
+
+  void apply_decay(const PendingDecay& pending, Runtime& runtime) const override {
+    cuda::apply_decay(Stream(runtime), pending);
+  }
+
+  void copy_slots(const SlotCopy& copy, Runtime& runtime) const override {
+    cuda::copy_slots(Stream(runtime), copy);
+  }
+
   void raise_late_error(const void* weights, Runtime& runtime) const override {
     const Stream stream(runtime);
     if (!stream.is_capturing()) check(cudaStreamSynchronize(stream.handle()), "finish its work");

@@ -21,4 +21,14 @@ void sparse_gradient(const Stream& stream, const Batch& batch, float max_gradien
 void sample_weight_gradient(const Stream& stream, const Batch& batch, float max_gradient,
                             const ReadOptions& read, const bool* wanted, float* gradient);
 
+Faults repair(const Stream& stream, const Batch& batch, bool reports_faults,
+              const RepairedIds& result);
+
+void bucketize(const Stream& stream, const Batch& batch, const RowSharding& sharding,
+               const Buckets& result);
+
+void apply_decay(const Stream& stream, const PendingDecay& pending);
+
+void copy_slots(const Stream& stream, const SlotCopy& copy);
+
 }  // namespace tbe::cuda

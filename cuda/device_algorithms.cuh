@@ -13,9 +13,9 @@
 namespace tbe::cuda {
 
 // result[i] = combine(term(0), ..., term(i)). Without `storage`, it only sets the `bytes` needed.
-template <class Term, class Combine>
+template <class Term, class Combine, class Result>
 void inclusive_scan(cudaStream_t stream, void* storage, size_t& bytes, int64_t count, Term term,
-                    Combine combine, int64_t* result) {
+                    Combine combine, Result* result) {
   const auto terms = thrust::make_transform_iterator(thrust::counting_iterator<int64_t>(0), term);
   check(cub::DeviceScan::InclusiveScan(storage, bytes, terms, result, combine,
                                        static_cast<int>(count), stream),

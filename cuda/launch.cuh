@@ -35,7 +35,7 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-// The stream of one call. Only read() waits for the device.
+// The stream of one call. Only wait() and read() wait for the device.
 class Stream {
  public:
   explicit Stream(Runtime& runtime)
@@ -80,18 +80,38 @@ class Stream {
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
   }
 
+  // Either side may be in host memory, which must then stay as it is until wait().
+  template <class T>
+  void copy(T* target, const T* source, int64_t count) const {
+    check(cudaMemcpyAsync(target, source, count * sizeof(T), cudaMemcpyDefault, handle_), "copy");
+  }
+
+  template <class T>
+  void fill_bytes(T* target, int byte, int64_t count) const {
+    if (count > 0) check(cudaMemsetAsync(target, byte, count * sizeof(T), handle_), "fill memory");
+  }
+
+  // `cause` is what the error names if the stream is being captured.
+  void wait(const char* cause) const {
+    require_no_capture(cause);
+    check(cudaStreamSynchronize(handle_), "finish its work");
+  }
+
   template <class T>
   [[nodiscard]] T read(const T* on_device, const char* cause) const {
-    require(!is_capturing(), cause,
-            " waits for the device, so it cannot be captured in a CUDA graph");
+    require_no_capture(cause);
     T value = {};
-    check(cudaMemcpyAsync(&value, on_device, sizeof(T), cudaMemcpyDeviceToHost, handle_),
-          "copy to the host");
-    check(cudaStreamSynchronize(handle_), "finish its work");
+    copy(&value, on_device, 1);
+    wait(cause);
     return value;
   }
 
  private:
+  void require_no_capture(const char* cause) const {
+    require(!is_capturing(), cause,
+            " waits for the device, so it cannot be captured in a CUDA graph");
+  }
+
   Runtime& runtime_;
   cudaStream_t handle_;
   int processors_ = 0;

@@ -8,25 +8,42 @@ namespace {
 
 using Placement = SparseGradientOptions::Placement;
 
-// How many of the gradient's entries an id adds: those of its row, if it is the first with it.
-struct NewEntries {
+// What a sorted id adds to the gradient: its row, if it is the first with that row.
+struct AddedSize {
   Groups groups;
   const Placement* placements;
 
-  TBE_INLINE int64_t operator()(int64_t i) const {
-    return groups.starts_run(i) ? placements[groups.table_of(groups.keys[i])].entries_per_row : 0;
+  TBE_INLINE GradientSize operator()(int64_t i) const {
+    if (!groups.starts_run(i)) return {};
+    const int32_t table = groups.table_of(groups.keys[i]);
+    return {placements[table].entries_per_row, groups.tables[table].dim};
   }
 };
 
 struct Plus {
-  TBE_INLINE int64_t operator()(int64_t a, int64_t b) const { return a + b; }
+  TBE_INLINE GradientSize operator()(const GradientSize& a, const GradientSize& b) const {
+    return a + b;
+  }
 };
+
+// A thread per table. Its entries lie between its first key and that of the next table.
+__global__ void __launch_bounds__(kBlockThreads)
+    count_entries(const Groups groups, const GradientSize* ends, int64_t* counts) {
+  const int64_t table = thread_index();
+  if (table >= groups.table_count) return;
+  const auto entries_below = [&](int64_t key) -> int64_t {
+    if (groups.keys[0] >= key) return 0;
+    return ends[last_not_above(groups.size, key - 1, [&](int64_t i) { return groups.keys[i]; })]
+        .entries;
+  };
+  const int64_t end = table + 1 < groups.table_count ? groups.first_keys[table + 1] : groups.no_row;
+  counts[table] = entries_below(end) - entries_below(groups.first_keys[table]);
+}
 
 struct TableGradient {
   Placement placement;
-  const int64_t* entry_ends;
+  const GradientSize* ends;
   SparseGradient result;
-  int width;
 
   __device__ __forceinline__ void expect(int64_t /*row*/) const {}
 
@@ -36,12 +53,12 @@ struct TableGradient {
   template <class Lanes>
   __device__ __forceinline__ void take(int64_t row, unsigned entry, const Lanes& lanes) const {
     if (lanes.dim == 0) return;
-    const int64_t start = entry_ends[entry] - placement.entries_per_row;
-    lanes.for_each_slice(
-        [&](const auto& slice) { slice.store(result.values + start * width, slice.gradient()); });
+    const int64_t start = ends[entry].entries - placement.entries_per_row;
+    float* const values = result.values + ends[entry].values - lanes.dim;
+    lanes.for_each_slice([&](const auto& slice) { slice.store(values, slice.gradient()); });
     const int64_t first = placement.first_entry + row * placement.entries_between_rows;
     for (int i = lanes.group.rank; i < placement.entries_per_row; i += lanes.group.size) {
-      result.indices[start + i] = first + i;
+      result.entries[start + i] = first + i;
     }
   }
 };
@@ -51,7 +68,7 @@ struct GradientSink {
   static constexpr int kRegisters = 72;
 
   const Placement* placements;
-  int64_t* entry_ends;  // per sorted id
+  GradientSize* ends;  // per sorted id
   SparseGradient result;
   int width;
 
@@ -62,7 +79,7 @@ struct GradientSink {
 
   [[nodiscard]] __device__ __forceinline__ TableGradient for_table(const Table& /*table*/,
                                                                    int32_t index) const {
-    return {placements[index], entry_ends, result, width};
+    return {placements[index], ends, result};
   }
 };
 
@@ -78,35 +95,35 @@ void sparse_gradient(const Stream& stream, const Batch& batch, float max_gradien
   Grouper grouper(batch, scratch);
   const Groups& groups = grouper.groups();
   if (groups.size == 0) {
-    options.allocate(0);
+    if (options.entry_counts != nullptr)
+      stream.fill_bytes(options.entry_counts, 0, static_cast<int64_t>(batch.tables.size()));
+    options.allocate({});
     return;
   }
 
-  std::vector<Placement> placements;
-  placements.reserve(batch.tables.size());
-  for (const Table& table : batch.tables) {
-    placements.push_back(table.trainable ? options.placement(table) : Placement{});
-  }
   GradientSink sink = {nullptr, nullptr, {}, options.width};
-  scratch.upload(placements, &sink.placements);
-  scratch.reserve(groups.size, &sink.entry_ends);
+  scratch.upload(options.placements, &sink.placements);
+  scratch.reserve(groups.size, &sink.ends);
   char* scan_storage = nullptr;
   size_t scan_bytes = 0;
-  const auto find_entry_ends = [&] {
+  const auto find_ends = [&] {
     inclusive_scan(stream.handle(), scan_storage, scan_bytes, groups.size,
-                   NewEntries{groups, sink.placements}, Plus{}, sink.entry_ends);
+                   AddedSize{groups, sink.placements}, Plus{}, sink.ends);
   };
-  find_entry_ends();  // without storage, so it only sets the size of that
+  find_ends();  // without storage, so it only sets the size of that
   scratch.reserve(static_cast<int64_t>(scan_bytes), &scan_storage);
   ChunkSums sums;
   sums.reserve(groups, scratch);
   scratch.allocate(stream);
 
   grouper.run(stream, scratch);
-  find_entry_ends();
+  find_ends();
+  if (options.entry_counts != nullptr) {
+    stream.launch(count_entries, groups.table_count, {}, groups, sink.ends, options.entry_counts);
+  }
   const OutputGradient gradient(batch, grouper.batch().output_stride(), max_gradient);
   sum_long_runs(stream, groups, gradient, sums, NoPrologue{});
-  sink.result = options.allocate(stream.read(sink.entry_ends + groups.size - 1, "OptimType.NONE"));
+  sink.result = options.allocate(stream.read(sink.ends + groups.size - 1, "OptimType.NONE"));
   sink_groups(stream, batch, groups, gradient, sums, sink);
 }
 

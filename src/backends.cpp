@@ -55,9 +55,9 @@ const Backend& backend_for_cuda_tensors() {
 #endif
 }
 
-Runtime*& host_runtime() {
-  static Runtime* runtime = nullptr;
-  return runtime;
+RuntimeFactory& runtime_factory() {
+  static RuntimeFactory factory = nullptr;
+  return factory;
 }
 
 BuildInfo build_info() {

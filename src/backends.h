@@ -1,6 +1,7 @@
 // Which back end serves which tensors, and what this build holds.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,8 +15,11 @@ TBE_EXPORT const Backend& backend_for_cpu_tensors();
 // Throws if CUDA was not built.
 TBE_EXPORT const Backend& backend_for_cuda_tensors();
 
-// Threads for host work outside an op, which libtbe sets to torch's when it is loaded.
-TBE_EXPORT Runtime*& host_runtime();
+// Makes a runtime for work outside an op: on that GPU or, without one, on the host.
+using RuntimeFactory = std::unique_ptr<Runtime> (*)(std::optional<int> gpu);
+
+// libtbe sets it to torch's when it is loaded.
+TBE_EXPORT RuntimeFactory& runtime_factory();
 
 struct BuildInfo {
   std::string version;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "tbe/detail/library.h"
 #include "tbe/enums.h"
 
 namespace tbe {
@@ -21,11 +22,11 @@ struct TableSpec {
 struct OptimizerOptions {
   std::string name = "exact_sgd";  // the value of a Python OptimType; "none" leaves a gradient
   double learning_rate = 0.01;
-  double eps = 1e-8;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eta = 0.001;
-  double momentum = 0.9;
+  double eps = detail::default_of("eps");
+  double beta1 = detail::default_of("beta1");
+  double beta2 = detail::default_of("beta2");
+  double eta = detail::default_of("eta");
+  double momentum = detail::default_of("momentum");
   double initial_accumulator_value = 0;
   double weight_decay = 0;
   WeightDecayMode weight_decay_mode = WeightDecayMode::kNone;
@@ -35,8 +36,9 @@ struct OptimizerOptions {
   std::optional<double> max_gradient{};  // clamps the output's gradient
   bool stochastic_rounding = true;
   std::map<std::string, at::ScalarType> state_dtypes{};  // kFloat (the default) or kBFloat16
-  double ftrl_l1 = 0;
-  double ftrl_l2 = 0;
+  double ftrl_l1 = detail::default_of("ftrl_l1");
+  double ftrl_l2 = detail::default_of("ftrl_l2");
+  std::map<std::string, double> hyper_parameters{};  // any of the rule's, by name
 };
 
 struct TableBatchedEmbeddingBagsOptions {

@@ -97,7 +97,7 @@ class RowCache:
             self._table_pools,
             list(options.feature_table_map),
             [
-                _native.Pool(self._capacities[i], self._limits[i], layout.bytes, slots.memory(i))
+                _native.Pool(self._capacities[i], self._limits[i], layout.bytes, *slots.memory(i))
                 for i, layout in enumerate(self._layouts)
             ],
             options.algorithm == CacheAlgorithm.LFU,
@@ -143,7 +143,7 @@ class RowCache:
 
     def acquire(
         self, indices: Tensor, offsets: Tensor, batch_sizes: list[int], bounds_check_mode: int
-    ) -> _native.Hold:
+    ) -> _native.Lease:
         indices, offsets = self._on_host("indices", indices), self._on_host("offsets", offsets)
         try:
             return self.native.acquire(
@@ -211,7 +211,7 @@ class Stay:
         self._trainable = trainable
         self._pins = pins
         self._writes = writes
-        self._held: tuple[_native.Hold, Tensor] | None = None
+        self._held: tuple[_native.Lease, Tensor] | None = None
 
     def forward(self, indices: Tensor, offsets: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
         with self.cache:
@@ -250,7 +250,7 @@ class Stay:
     def release(self) -> None:
         self._held = None
 
-    def _acquire(self, indices: Tensor, offsets: Tensor, mode: int) -> tuple[_native.Hold, Tensor]:
+    def _acquire(self, indices: Tensor, offsets: Tensor, mode: int) -> tuple[_native.Lease, Tensor]:
         hold = self.cache.acquire(indices, offsets, self._lookup.batch_sizes, mode)
         if indices.numel() == 0:
             return hold, indices

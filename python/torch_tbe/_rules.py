@@ -25,7 +25,7 @@ class Rule:
 _RULES = {
     OptimType(rule["name"]): Rule(
         tuple(StateSpec(*state) for state in rule["states"]),
-        rule["parameter_limits"],
+        {name: limit for name, _, limit, _ in rule["parameters"]},
         tuple(map(WeightDecayMode, rule["decay_modes"])),
         rule["decay_in_formula"],
     )

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _library, _native
 from ._enums import ComputeDevice, EmbeddingLocation
 from ._layout import Quantity, allocate, buffer_names, describe_tables, description
 from ._row_layout import RowLayout
@@ -47,12 +46,9 @@ class Slots:
             zip(*(q.views(pools, buffers.__getitem__) for q in quantities), strict=True)
         )
 
-    def memory(self, pool: int) -> _native.SlotMemory:
+    def memory(self, pool: int) -> tuple[Any, ...]:
         *arrays, ids = self._arrays[pool]
-        # The emulator stands for a GPU, so it moves rows as one does.
-        if ids.is_cpu and not _library.emulates_cuda():
-            return _native.SlotMemory.on_host(self._layouts[pool].columns(arrays), ids.data_ptr())
-        return _native.SlotMemory.moved_by(_Mover(self._streams, self._layouts[pool], arrays, ids))
+        return self._layouts[pool].columns(arrays), ids.data_ptr(), ids.device.index
 
     def follow_current_stream(self) -> None:
         """Rows move on the stream of the lookups, so that they are in order with its kernels."""
@@ -75,34 +71,3 @@ class Slots:
                 rows[table] = [slots, dim, rows[table][2], *places[:-3]]
                 ids[table] = places[-3:]
         return description(rows), description(ids) if self._rounds else None
-
-
-class _Mover:
-    """Copies packed rows between the host and one pool's slots on a device."""
-
-    def __init__(
-        self, streams: list[Any], layout: RowLayout, arrays: Sequence[Tensor], ids: Tensor
-    ) -> None:
-        self._streams = streams
-        self._layout = layout
-        self._arrays = list(zip(layout.quantities, arrays, strict=True))
-        self._ids = ids
-
-    def save(self, slots: memoryview, rows: memoryview) -> None:
-        with torch.cuda.stream(self._streams[0]):
-            places = self._send(slots, torch.int32)
-            packed = places.new_zeros((len(places), self._layout.bytes), dtype=torch.uint8)
-            for quantity, array in self._arrays:
-                self._layout.pack(packed, quantity, array.index_select(0, places))
-            torch.frombuffer(rows, dtype=torch.uint8).copy_(packed.view(-1))
-
-    def load(self, slots: memoryview, rows: memoryview, ids: memoryview) -> None:
-        with torch.cuda.stream(self._streams[0]):
-            places = self._send(slots, torch.int32).long()
-            packed = self._send(rows, torch.uint8).view(len(places), self._layout.bytes)
-            for quantity, array in self._arrays:
-                array.index_copy_(0, places, self._layout.unpack(packed, quantity))
-            self._ids.index_copy_(0, places, self._send(ids, torch.int64))
-
-    def _send(self, values: memoryview, dtype: torch.dtype) -> Tensor:
-        return torch.frombuffer(values, dtype=dtype).to(self._ids.device)

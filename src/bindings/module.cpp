@@ -6,7 +6,7 @@
 #include "bindings/store.h"
 #include "core/rules.h"
 #include "core/size_limits.h"
-#include "cpu/pages.h"
+#include "host/pages.h"
 
 namespace py = pybind11;
 
@@ -19,16 +19,18 @@ py::dict to_dict(const RuleSpec& rule) {
     states.append(
         py::make_tuple(state.name, state.torch_name, state.per == Per::kRow, state.is_accumulator));
   }
-  py::dict parameter_limits;
-  for (const ParameterSpec& spec : rule.parameters) parameter_limits[spec.name] = spec.limit;
+  py::list parameters;
+  for (const ParameterSpec& spec : rule.parameters) {
+    parameters.append(py::make_tuple(spec.name, spec.default_value, spec.limit,
+                                     spec.if_unused == IfUnused::kRefuse));
+  }
   py::list decay_modes;
   for (const DecayMode mode :
        {DecayMode::kNone, DecayMode::kL2, DecayMode::kDecouple, DecayMode::kDecoupleGlobal}) {
     if (rule.takes(mode)) decay_modes.append(static_cast<int>(mode));
   }
   return py::dict(py::arg("name") = rule.name, py::arg("states") = states,
-                  py::arg("parameter_limits") = parameter_limits,
-                  py::arg("decay_modes") = decay_modes,
+                  py::arg("parameters") = parameters, py::arg("decay_modes") = decay_modes,
                   py::arg("decay_in_formula") = rule.decay.in_formula);
 }
 
@@ -62,6 +64,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("build_info", [] { return tbe::to_dict(tbe::build_info()); });
   module.def("prefer_huge_pages", [](uintptr_t address, size_t bytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    tbe::cpu::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
+    tbe::host::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
   });
 }

@@ -7,14 +7,16 @@
 #include <tuple>
 
 #include "backends.h"
+#include "cache/row_cache.h"
 #include "core/faults.h"
-#include "store/row_cache.h"
+#include "store/files.h"
 
 namespace py = pybind11;
 
 namespace tbe {
 namespace {
 
+using namespace cache;
 using namespace store;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
@@ -57,30 +59,21 @@ std::vector<int64_t> to_ids(uintptr_t address, size_t count) {
   return {pointer<int64_t>(address), pointer<int64_t>(address) + count};
 }
 
-template <class T>
-py::memoryview view_of(const T* data, size_t count) {
-  return py::memoryview::from_memory(const_cast<T*>(data), count * sizeof(T), false);
+// Never freed: a cache may outlive static objects.
+Runtime& host_runtime() {
+  static Runtime* const runtime = runtime_factory()(std::nullopt).release();
+  return *runtime;
 }
 
-// Memory that only torch can reach. The views are valid during the call.
-class PythonSlotMemory final : public SlotMemory {
- public:
-  explicit PythonSlotMemory(py::object mover) : mover_(std::move(mover)) {}
-
-  void save(const Slots& slots, Rows& rows) override {
-    const py::gil_scoped_acquire locked;
-    mover_.attr("save")(view_of(slots.data(), slots.size()), view_of(rows.row(0), rows.bytes()));
-  }
-
-  void load(const Slots& slots, const Rows& rows) override {
-    const py::gil_scoped_acquire locked;
-    mover_.attr("load")(view_of(slots.data(), slots.size()), view_of(rows.row(0), rows.bytes()),
-                        view_of(rows.keys().ids.data(), rows.size()));
-  }
-
- private:
-  py::object mover_;
-};
+// The slots lie on that GPU or, without one, on the host. `ids` may be 0.
+PoolSpec make_pool(int64_t capacity, int64_t limit, size_t row_bytes, const ColumnList& columns,
+                   uintptr_t ids, std::optional<int> gpu) {
+  const auto copy = [gpu](const SlotCopy& rows) {
+    const Backend& backend = gpu ? backend_for_cuda_tensors() : backend_for_cpu_tensors();
+    backend.copy_slots(rows, *runtime_factory()(gpu));
+  };
+  return {capacity, limit, row_bytes, {to_columns(columns), pointer<int64_t>(ids), copy}};
+}
 
 // Keeps the arrays alive for as long as a write in the background may reach them.
 struct OwningArrayStore final : ArrayStore {
@@ -150,18 +143,11 @@ void bind_sources(py::module_& module) {
       }));
 }
 
-void bind_pools(py::module_& module) {
-  py::class_<SlotMemory, std::shared_ptr<SlotMemory>>(module, "SlotMemory")
-      .def_static("on_host",
-                  [](const ColumnList& columns, uintptr_t ids) -> std::shared_ptr<SlotMemory> {
-                    return std::make_shared<HostSlotMemory>(to_columns(columns),
-                                                            pointer<int64_t>(ids));
-                  })
-      .def_static("moved_by", [](py::object mover) -> std::shared_ptr<SlotMemory> {
-        return std::make_shared<PythonSlotMemory>(std::move(mover));
-      });
-  py::class_<PoolSpec>(module, "Pool")
-      .def(py::init<int64_t, int64_t, size_t, std::shared_ptr<SlotMemory>>());
+// Paths come as bytes, since a file's name need not be valid text.
+void bind_files(py::module_& module) {
+  module.def("create_durably", [](const std::string& directory) { create_durably(directory); });
+  module.def("replace_durably",
+             [](const std::string& file, const std::string& text) { replace_durably(file, text); });
 }
 
 py::dict to_dict(const CacheStats& stats) {
@@ -174,11 +160,13 @@ py::dict to_dict(const CacheStats& stats) {
 }
 
 void bind_cache(py::module_& module) {
-  py::class_<Hold, std::shared_ptr<Hold>>(module, "Hold", py::buffer_protocol())
-      .def_buffer([](Hold& self) { return py::buffer_info(self.indices.get(), self.size); })
-      .def_property_readonly("faults", [](const Hold& self) { return self.faults.count; })
+  py::class_<PoolSpec>(module, "Pool").def(py::init(&make_pool));
+
+  py::class_<Lease, std::shared_ptr<Lease>>(module, "Lease", py::buffer_protocol())
+      .def_buffer([](Lease& self) { return py::buffer_info(self.indices.get(), self.size); })
+      .def_property_readonly("faults", [](const Lease& self) { return self.faults.count; })
       .def_property_readonly("warning",
-                             [](const Hold& self) { return warning_about(self.faults.first); });
+                             [](const Lease& self) { return warning_about(self.faults.first); });
 
   py::class_<RowCache, std::shared_ptr<RowCache>>(module, "RowCache")
       .def(py::init([](std::vector<int64_t> table_rows, std::vector<int32_t> table_pools,
@@ -188,7 +176,7 @@ void bind_cache(py::module_& module) {
         CacheSpec spec = {std::move(table_rows), std::move(table_pools), std::move(feature_tables),
                           std::move(pools),      evicts_by_frequency,    std::move(initializers)};
         return owned_by_this_process(
-            std::make_unique<RowCache>(std::move(spec), std::move(source), *host_runtime()));
+            std::make_unique<RowCache>(std::move(spec), std::move(source), host_runtime()));
       }))
       .def(
           "acquire",
@@ -208,8 +196,8 @@ void bind_cache(py::module_& module) {
           Unlocked())
       .def(
           "use",
-          [](RowCache& self, const Hold& hold, const std::string& written) {
-            self.use(hold, {written.begin(), written.end()});
+          [](RowCache& self, const Lease& lease, const std::string& written) {
+            self.use(lease, {written.begin(), written.end()});
           },
           Unlocked())
       .def("is_current", &RowCache::is_current)
@@ -245,7 +233,7 @@ void bind_cache(py::module_& module) {
 void bind_store(py::module_& module) {
   bind_errors(module);
   bind_sources(module);
-  bind_pools(module);
+  bind_files(module);
   bind_cache(module);
 }
 

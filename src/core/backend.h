@@ -7,6 +7,9 @@
 #include <string>
 
 #include "core/faults.h"
+#include "core/pending_decay.h"
+#include "core/row_sharding.h"
+#include "core/slot_copy.h"
 #include "core/update.h"
 
 namespace tbe {
@@ -57,32 +60,45 @@ class TBE_EXPORT Grouping {
 
 constexpr float kNoClipping = std::numeric_limits<float>::infinity();
 
-// The gradient of one weight buffer seen as a matrix of `width` columns.
+// For each distinct row, table after table and ascending: its summed gradient, `dim` values, and
+// the entries that say which row it is.
 struct SparseGradient {
-  int64_t* indices = nullptr;
+  int64_t* entries = nullptr;
   float* values = nullptr;
 };
 
-struct SparseGradientOptions {
-  const char* buffer;  // every trainable table lies in it, in order
-  int32_t width;       // divides their dims, strides and offsets
-  std::function<SparseGradient(int64_t entries)> allocate;  // called once
+// An amount of both, or a position in both.
+struct GradientSize {
+  int64_t entries = 0;
+  int64_t values = 0;
 
-  // Where a table's rows are among the buffer's entries.
-  struct Placement {
-    int64_t first_entry;
-    int32_t entries_between_rows;
-    int32_t entries_per_row;
-  };
-
-  [[nodiscard]] Placement placement(const Table& table) const {
-    const int32_t bytes = width * size_of(table.weights.dtype);
-    return {(table.weights.base - buffer) / bytes, table.weights.stride / bytes, table.dim / width};
+  TBE_INLINE GradientSize operator+(const GradientSize& other) const {
+    return {entries + other.entries, values + other.values};
   }
 };
 
-// Bad indices and offsets are repaired alike in every call; only `lookup` reports them. In the
-// other calls, `batch.output` is the gradient of the output.
+struct SparseGradientOptions {
+  // A row's entries are consecutive numbers. By default it has one, its own number.
+  struct Placement {
+    int64_t first_entry = 0;
+    int32_t entries_between_rows = 1;
+    int32_t entries_per_row = 1;
+  };
+
+  std::vector<Placement> placements;                     // by table
+  int32_t width;                                         // divides the trainable tables' dims
+  std::function<SparseGradient(GradientSize)> allocate;  // called once
+  int64_t* entry_counts = nullptr;  // if given, in the back end's memory: gets a count per table
+};
+
+// A batch's ids as every call reads them. An id that reads no row is padding.
+struct RepairedIds {
+  int64_t* indices;
+  int64_t* offsets;
+};
+
+// Bad indices and offsets are repaired alike in every call; only `lookup` and `repair` report
+// them. In the calls of a backward, `batch.output` is the gradient of the output.
 class TBE_EXPORT Backend {
  public:
   virtual ~Backend() = default;
@@ -108,6 +124,19 @@ class TBE_EXPORT Backend {
 
   virtual void sparse_gradient(const Batch& batch, float max_gradient,
                                const SparseGradientOptions& options, Runtime& runtime) const = 0;
+
+  // To report faults, it waits for the device.
+  virtual Faults repair(const Batch& batch, bool reports_faults, const RepairedIds& result,
+                        Runtime& runtime) const = 0;
+
+  virtual void bucketize(const Batch& batch, const RowSharding& sharding, const Buckets& result,
+                         Runtime& runtime) const = 0;
+
+  // Afterwards the rows that were owed decay count as updated in the last step.
+  virtual void apply_decay(const PendingDecay& pending, Runtime& runtime) const = 0;
+
+  // Returns when the copy is complete.
+  virtual void copy_slots(const SlotCopy& copy, Runtime& runtime) const = 0;
 
   // Waits for the device, and throws the error that BoundsMode::kRaise has left for a later call.
   // `weights` is the first row of the first table of the lookups in question.

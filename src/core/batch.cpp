@@ -81,4 +81,13 @@ std::vector<Segment> variable_segments(const std::vector<Table>& tables,
   return segments;
 }
 
+std::vector<Segment> segments_of_ids(const Batch& batch, const std::vector<int32_t>& feature_tables,
+                                     const std::vector<int64_t>& batch_sizes) {
+  const auto features = static_cast<int64_t>(feature_tables.size());
+  require_bag_counts(batch.ids, features, batch_sizes);
+  if (!batch_sizes.empty()) return variable_segments(batch.tables, feature_tables, batch_sizes);
+  return fixed_segments(batch.tables, feature_tables, batch.ids.bags() / features, Pooling::kSum,
+                        0);
+}
+
 }  // namespace tbe

@@ -126,4 +126,9 @@ TBE_EXPORT std::vector<Segment> variable_segments(const std::vector<Table>& tabl
                                                   const std::vector<int32_t>& feature_tables,
                                                   const std::vector<int64_t>& batch_sizes);
 
+// For a batch that has no output. Throws as require_bag_counts does.
+TBE_EXPORT std::vector<Segment> segments_of_ids(const Batch& batch,
+                                                const std::vector<int32_t>& feature_tables,
+                                                const std::vector<int64_t>& batch_sizes);
+
 }  // namespace tbe

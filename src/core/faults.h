@@ -24,6 +24,11 @@ struct Fault {
   int64_t high;
 };
 
+struct Faults {
+  int64_t count = 0;
+  Fault first = {};
+};
+
 // The values to check are numbered: first the offsets, then the indices.
 TBE_INLINE int64_t checked_values(const Ids& ids) { return ids.offsets.size + ids.indices.size; }
 

@@ -31,6 +31,13 @@ class Noise {
   uint32_t multiplier_;
 };
 
+// `quantity` is 0 for the weights, and the states follow.
+TBE_INLINE Noise row_noise(uint64_t step_key, int32_t table, int quantity, int64_t id) {
+  constexpr int kQuantityBits = 8;
+  const uint64_t array = (static_cast<uint64_t>(table) << kQuantityBits) + quantity;
+  return Noise(mix(mix(step_key, array), id));
+}
+
 template <int kDroppedBits, class V>
 TBE_INLINE V drop_bits_at_random(V value, BitsOf<V> noise) {
   const auto bits = bit_cast<BitsOf<V>>(value);

@@ -191,9 +191,7 @@ class Row {
   }
 
   [[nodiscard]] TBE_INLINE Noise noise(int quantity) const {
-    constexpr int kQuantityBits = 8;
-    const uint64_t array = (static_cast<uint64_t>(table_index_) << kQuantityBits) + quantity;
-    return Noise(mix(mix(policy_.noise_key, array), table_.id_of(row_)));
+    return row_noise(policy_.noise_key, table_index_, quantity, table_.id_of(row_));
   }
 
   const RowPolicy& policy_;

@@ -10,6 +10,7 @@ constexpr int64_t kMaxRows = (int64_t{1} << 33) - 1;  // sorted in 64 bits, alon
 constexpr int64_t kMaxIds = (int64_t{1} << 31) - 1;
 constexpr int64_t kMaxBags = kMaxIds - 1;  // so that the offsets, too, number at most kMaxIds
 constexpr int64_t kMaxTables = int64_t{1} << 20;
+constexpr int64_t kMaxShards = int64_t{1} << 20;
 constexpr int64_t kMaxUpdates = INT64_MAX - 1;  // so that the next step has a number
 
 }  // namespace tbe

@@ -6,6 +6,8 @@
 #include "core/errors.h"
 #include "cpu/backward.h"
 #include "cpu/forward.h"
+#include "cpu/ids.h"
+#include "cpu/rows.h"
 
 namespace tbe::cpu {
 
@@ -45,6 +47,24 @@ class CpuBackend final : public Backend {
                               const bool* wanted, float* gradient,
                               Runtime& runtime) const override {
     cpu::sample_weight_gradient(kernels_, batch, max_gradient, read, wanted, gradient, runtime);
+  }
+
+  Faults repair(const Batch& batch, bool reports_faults, const RepairedIds& result,
+                Runtime& /*runtime*/) const override {
+    return cpu::repair(batch, reports_faults, result);
+  }
+
+  void bucketize(const Batch& batch, const RowSharding& sharding, const Buckets& result,
+                 Runtime& /*runtime*/) const override {
+    cpu::bucketize(batch, sharding, result);
+  }
+
+  void apply_decay(const PendingDecay& pending, Runtime& runtime) const override {
+    cpu::apply_decay(pending, runtime);
+  }
+
+  void copy_slots(const SlotCopy& copy, Runtime& /*runtime*/) const override {
+    cpu::copy_slots(copy);
   }
 
  private:

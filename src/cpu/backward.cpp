@@ -4,17 +4,17 @@
 #include <numeric>
 #include <utility>
 
-#include "cpu/checked_batch.h"
 #include "cpu/table_gradient.h"
 #include "cpu/tuning.h"
+#include "host/checked_batch.h"
 
 namespace tbe::cpu {
 namespace {
 
 struct Workspace {
-  Scratch offsets;
-  Scratch entries;
-  Scratch weighted;
+  host::Scratch offsets;
+  host::Scratch entries;
+  host::Scratch weighted;
   std::vector<TableGradient::Workspace> workers;
 };
 
@@ -53,11 +53,11 @@ class Schedule {
   void for_each_table(Body&& body) {
     for (size_t rank = 0; rank < shared_; ++rank) body(order_[rank], team_, space_.workers[0]);
     team_.for_each(static_cast<int64_t>(order_.size() - shared_), [&](int64_t task, int worker) {
-      body(order_[shared_ + task], Team(), space_.workers[worker]);
+      body(order_[shared_ + task], host::Team(), space_.workers[worker]);
     });
   }
 
-  void group(size_t index, const Team& team, TableGradient::Workspace& workspace) {
+  void group(size_t index, const host::Team& team, TableGradient::Workspace& workspace) {
     const int64_t first = first_entries_[index];
     gradients_[index].group(entries_ + first, weighted_ == nullptr ? nullptr : weighted_ + first,
                             team, workspace);
@@ -118,8 +118,8 @@ class Schedule {
   }
 
   Workspace& space_;
-  const CheckedBatch batch_;
-  const Team team_;
+  const host::CheckedBatch batch_;
+  const host::Team team_;
   std::vector<const Segment*> segments_;  // by table
   std::vector<TableGradient> gradients_;
   std::vector<int64_t> first_entries_;
@@ -138,7 +138,7 @@ void update(const Kernels& kernels, const Batch& batch, float max_gradient,
   const TableGradient::Sink sink = [&](size_t /*part*/, const Span& span) {
     kernels.update_rows(span, options, decay);
   };
-  schedule.for_each_table([&](size_t index, const Team& team, auto& workspace) {
+  schedule.for_each_table([&](size_t index, const host::Team& team, auto& workspace) {
     schedule.group(index, team, workspace);
     schedule.gradients()[index].reduce(team, workspace, sink);
   });
@@ -150,30 +150,37 @@ void sparse_gradient(const Kernels& kernels, const Batch& batch, float max_gradi
   Schedule schedule(kernels, batch, max_gradient, runtime);
   const auto& gradients = schedule.gradients();
 
-  // For each part of each table: how many entries it has, and then where they start.
-  std::vector<std::vector<int64_t>> starts(gradients.size());
-  schedule.for_each_table([&](size_t index, const Team& team, auto& workspace) {
+  // For each part of each table: its size, and then where it starts.
+  std::vector<std::vector<GradientSize>> starts(gradients.size());
+  schedule.for_each_table([&](size_t index, const host::Team& team, auto& workspace) {
     schedule.group(index, team, workspace);
     const TableGradient& gradient = gradients[index];
-    const int64_t per_row = options.placement(gradient.table()).entries_per_row;
+    const int64_t per_row = options.placements[gradient.table_index()].entries_per_row;
     starts[index].resize(gradient.parts().size());
     team.for_each(static_cast<int64_t>(gradient.parts().size()), [&](int64_t part, int) {
-      starts[index][part] = gradient.distinct_rows(gradient.parts()[part]) * per_row;
+      const int64_t rows = gradient.distinct_rows(gradient.parts()[part]);
+      starts[index][part] = {rows * per_row, rows * gradient.table().dim};
     });
   });
-  int64_t entries = 0;
-  for (auto& table : starts) {
-    for (int64_t& start : table) entries += std::exchange(start, entries);
-  }
 
-  const SparseGradient result = options.allocate(entries);
-  schedule.for_each_table([&](size_t index, const Team& team, auto& workspace) {
-    const Table& table = gradients[index].table();
+  std::vector<int64_t> counts(batch.tables.size());
+  GradientSize total;
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    for (GradientSize& part : starts[index]) {
+      counts[gradients[index].table_index()] += part.entries;
+      part = std::exchange(total, total + part);
+    }
+  }
+  if (options.entry_counts != nullptr)
+    std::copy(counts.begin(), counts.end(), options.entry_counts);
+
+  const SparseGradient result = options.allocate(total);
+  schedule.for_each_table([&](size_t index, const host::Team& team, auto& workspace) {
+    const auto& placement = options.placements[gradients[index].table_index()];
     gradients[index].reduce(team, workspace, [&](size_t part, const Span& span) {
-      const int64_t start = starts[index][part];
-      kernels.write_gradients(span,
-                              {options.placement(table),
-                               {result.indices + start, result.values + start * options.width}});
+      const GradientSize start = starts[index][part];
+      kernels.write_gradients(
+          span, {placement, {result.entries + start.entries, result.values + start.values}});
     });
   });
 }

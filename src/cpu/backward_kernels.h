@@ -7,9 +7,9 @@
 #include "core/rules.h"
 #include "core/size_limits.h"
 #include "cpu/lanes.h"
-#include "cpu/prefetch.h"
 #include "cpu/sum_rows.h"
 #include "cpu/tuning.h"
+#include "host/prefetch.h"
 
 namespace tbe::cpu::TBE_CPU_TARGET {
 
@@ -21,7 +21,7 @@ static void pack(const PackTask& given) {
     const int bytes = task.dim * int{sizeof(type)};
     const int ahead = rows_ahead(kLinesAheadBackward, bytes);
     for (int64_t row = 0; row < task.rows; ++row) {
-      prefetch(source + lesser(row + ahead, task.rows - 1) * task.source_stride, bytes);
+      host::prefetch(source + lesser(row + ahead, task.rows - 1) * task.source_stride, bytes);
       const float factor =
           task.bounds == nullptr ? 1 : mean_scale(task.bounds[row + 1] - task.bounds[row]);
       lanes.for_each_slice([&](const auto& slice) TBE_LAMBDA {
@@ -56,11 +56,11 @@ class EntryRows {
 
   template <int kBytes>
   TBE_INLINE void prefetch(int64_t i, int column) const {
-    if (i < prefetch_end_) prefetch_bytes<kBytes>(row(i + kAhead) + column, true);
+    if (i < prefetch_end_) host::prefetch_bytes<kBytes>(row(i + kAhead) + column, true);
   }
 
   TBE_INLINE void prefetch_whole(int64_t i) const {
-    if (i < prefetch_end_) cpu::prefetch(row(i + kAhead), gradients_.dim * int{sizeof(float)});
+    if (i < prefetch_end_) host::prefetch(row(i + kAhead), gradients_.dim * int{sizeof(float)});
   }
 
  private:
@@ -160,17 +160,17 @@ static __attribute__((noinline)) void update_runs(const Runs& runs, const Span& 
   const int weight_bytes = table.dim * int{sizeof(Weight)};
   int row_bytes = weight_bytes;
   for_each_state<Rule>([&](auto index, auto per_element) TBE_LAMBDA {
-    row_bytes += per_element ? table.dim * size_of(table.states[index].dtype) : kCacheLine;
+    row_bytes += per_element ? table.dim * size_of(table.states[index].dtype) : host::kCacheLine;
   });
   const auto prefetch_row = [&](int64_t row) TBE_LAMBDA {
-    prefetch(table.weights.row(row), weight_bytes);
+    host::prefetch(table.weights.row(row), weight_bytes);
     for_each_state<Rule>([&](auto index, auto per_element) TBE_LAMBDA {
       const RowArray& state = table.states[index];
-      per_element ? prefetch(state.row(row), int64_t{table.dim} * size_of(state.dtype))
-                  : prefetch(state.row(row));
+      per_element ? host::prefetch(state.row(row), int64_t{table.dim} * size_of(state.dtype))
+                  : host::prefetch(state.row(row));
     });
-    if (update.policy.global_decay.active()) prefetch(table.prev_iter.row(row));
-    if (table.ids.base != nullptr) prefetch(table.ids.row(row));
+    if (update.policy.global_decay.active()) host::prefetch(table.prev_iter.row(row));
+    if (table.ids.base != nullptr) host::prefetch(table.ids.row(row));
   };
 
   // A row's formula ends a long chain of dependent instructions (a sum, a root, a division). It is
@@ -185,7 +185,7 @@ static __attribute__((noinline)) void update_runs(const Runs& runs, const Span& 
     float scale;
   };
   alignas(Pending) char pending[kSlots][sizeof(Pending)];
-  alignas(kCacheLine) float sums[kSlots * kMaxDim];
+  alignas(host::kCacheLine) float sums[kSlots * kMaxDim];
   const int64_t sum_stride = round_up(table.dim, kLanes);
 
   const int ahead = rows_ahead(kLinesAheadBackward, row_bytes);
@@ -225,7 +225,7 @@ static void write_gradients(const Span& span, const SparseTarget& target) {
   const auto placement = target.placement;
   const int dim = span.table->dim;
   float* values = target.first.values;
-  int64_t* indices = target.first.indices;
+  int64_t* indices = target.first.entries;
   for (int run = 0; run < runs.count(); ++run, values += dim) {
     const float* gradient = runs.gradient(run, values, false);
     if (gradient != values) convert_row(values, gradient, dim);

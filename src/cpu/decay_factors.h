@@ -15,8 +15,12 @@ class DecayFactors {
 
   [[nodiscard]] TBE_INLINE bool active() const { return decay_.active(); }
 
+  [[nodiscard]] TBE_INLINE int64_t missed_steps(int64_t prev_iter) const {
+    return decay_.missed_steps(prev_iter);
+  }
+
   [[nodiscard]] TBE_INLINE float factor(int64_t prev_iter) const {
-    const auto missed = static_cast<uint64_t>(decay_.missed_steps(prev_iter));
+    const auto missed = static_cast<uint64_t>(missed_steps(prev_iter));
     if (missed >= kDigit * kDigit) return decay_.factor(prev_iter);
     return decay_.bounded(low_[missed % kDigit] * high_[missed / kDigit]);
   }

@@ -6,9 +6,9 @@
 
 #include "core/faults.h"
 #include "core/size_limits.h"
-#include "cpu/checked_batch.h"
-#include "cpu/prefetch.h"
 #include "cpu/tuning.h"
+#include "host/checked_batch.h"
+#include "host/prefetch.h"
 
 namespace tbe::cpu {
 namespace {
@@ -63,7 +63,7 @@ class Resolver {
                     table.weights.dtype, table.dim, table.weights.aligned_to(64)};
     batch.ids.indices.visit([&](const auto* all) {
       const auto* indices = all + task.first_id;
-      prefetch(indices, count * int64_t{sizeof(*indices)});
+      host::prefetch(indices, count * int64_t{sizeof(*indices)});
       const bool is_plain = find_rows(table, indices, count, rows);
       if (decay.active() || (!is_plain && (weights != nullptr || scales_padding_))) {
         list.scales = find_scales(table, indices, count, list.scales, decay);
@@ -107,7 +107,7 @@ class Resolver {
       float scale = weights == nullptr ? 1.0F : weights[i];
       if (decay.active()) {
         const int64_t later = indices[std::min(i + kMaxRowsAhead, count - 1)];
-        if (table.contains(later)) prefetch(table.prev_iter.row(later));
+        if (table.contains(later)) host::prefetch(table.prev_iter.row(later));
         if (row != kNoRow) scale *= decay.factor(*table.prev_iter.row<int64_t>(row));
       }
       scales[i] = row == kNoRow ? 0 : scale;
@@ -115,14 +115,14 @@ class Resolver {
     return scales;
   }
 
-  alignas(64) Scratch rows_;
-  Scratch scales_;
+  alignas(64) host::Scratch rows_;
+  host::Scratch scales_;
   bool scales_padding_ = false;
   bool saw_bad_index_ = false;
 };
 
 struct Workspace {
-  Scratch offsets;
+  host::Scratch offsets;
   std::vector<Resolver> resolvers;
 };
 
@@ -133,11 +133,11 @@ Workspace& workspace() {
 
 // Calls body(task, bags) for every task, and returns whether an index was bad.
 template <class Body>
-bool for_each_task(const CheckedBatch& batch, const ReadOptions& read, bool scales_padding,
+bool for_each_task(const host::CheckedBatch& batch, const ReadOptions& read, bool scales_padding,
                    Runtime& runtime, Body&& body) {
-  const Team team = batch.team(runtime);
+  const host::Team team = batch.team(runtime);
   const int64_t share = (batch.ids.indices.size + batch.ids.bags()) / team.size();
-  const auto tasks = split_into_tasks(batch, std::clamp<int64_t>(share, 1, kLookupTaskItems));
+  const auto tasks = split_into_tasks(batch, std::clamp<int64_t>(share, 1, host::kLookupTaskItems));
   const DecayFactors decay(read.global_decay, read.clock);
   auto& resolvers = workspace().resolvers;
   resolvers.resize(std::max<size_t>(resolvers.size(), team.size()));
@@ -180,7 +180,7 @@ bool writes_whole_lines(const PoolTask& task) {
 
 void lookup(const Kernels& kernels, const Batch& batch, const ReadOptions& read,
             const BoundsCheck& check, Runtime& runtime) {
-  const CheckedBatch checked(batch, workspace().offsets);
+  const host::CheckedBatch checked(batch, workspace().offsets);
   const bool is_large = batch.output_bytes() >= kMinStreamedOutputBytes;
   const bool saw_bad_index =
       for_each_task(checked, read, false, runtime, [&](const Task& /*task*/, PoolTask bags) {
@@ -201,7 +201,7 @@ void lookup(const Kernels& kernels, const Batch& batch, const ReadOptions& read,
 void sample_weight_gradient(const Kernels& kernels, const Batch& batch, float max_gradient,
                             const ReadOptions& read, const bool* wanted, float* gradient,
                             Runtime& runtime) {
-  const CheckedBatch checked(batch, workspace().offsets);
+  const host::CheckedBatch checked(batch, workspace().offsets);
   for_each_task(checked, read, true, runtime, [&](const Task& task, const PoolTask& bags) {
     if (wanted == nullptr || wanted[task.segment->feature]) {
       kernels.dot({bags, max_gradient, gradient + task.first_id});

@@ -3,9 +3,9 @@
 
 #include "core/size_limits.h"
 #include "cpu/lanes.h"
-#include "cpu/prefetch.h"
 #include "cpu/sum_rows.h"
 #include "cpu/tuning.h"
+#include "host/prefetch.h"
 
 namespace tbe::cpu::TBE_CPU_TARGET {
 
@@ -17,7 +17,7 @@ class ListedRows {
 
   TBE_INLINE explicit ListedRows(const RowList& list)
       : list_(list), ahead_(rows_ahead(kLinesAheadForward, row_bytes())) {
-    for (int i = 0; i < ahead_; ++i) cpu::prefetch(row(i), row_bytes());
+    for (int i = 0; i < ahead_; ++i) host::prefetch(row(i), row_bytes());
   }
 
   [[nodiscard]] TBE_INLINE const T* row(int64_t i) const {
@@ -28,10 +28,10 @@ class ListedRows {
 
   template <int kBytes>
   TBE_INLINE void prefetch(int64_t i, int column) const {
-    prefetch_bytes<kBytes>(row(i + ahead_) + column, list_.starts_on_cache_lines);
+    host::prefetch_bytes<kBytes>(row(i + ahead_) + column, list_.starts_on_cache_lines);
   }
 
-  TBE_INLINE void prefetch_whole(int64_t i) const { cpu::prefetch(row(i + ahead_), row_bytes()); }
+  TBE_INLINE void prefetch_whole(int64_t i) const { host::prefetch(row(i + ahead_), row_bytes()); }
 
  private:
   [[nodiscard]] TBE_INLINE int row_bytes() const { return list_.dim * int{sizeof(T)}; }
@@ -68,7 +68,7 @@ template <class Rows, class Shape>
 static __attribute__((noinline)) void pool_bags(const PoolTask& task, const Shape shape) {
   const Rows rows(task.source);
   const bool in_place = task.output.dtype == DType::kFloat32 && !task.bypass_cache;
-  alignas(kCacheLine) float staged[kMaxDim];
+  alignas(host::kCacheLine) float staged[kMaxDim];
   for_each_bag(task, [&](void* output, int64_t begin, int64_t end, float factor) TBE_LAMBDA {
     shape.sum(rows, begin, end, factor, in_place ? static_cast<float*>(output) : staged);
     if (!in_place) write_output(task, staged, output);
@@ -91,7 +91,7 @@ static void pool(const PoolTask& task) {
 static void dot(const DotTask& task) {
   const RowList& list = task.bags.source;
   const Lanes lanes{list.dim};
-  alignas(kCacheLine) float gradient[kMaxDim];
+  alignas(host::kCacheLine) float gradient[kMaxDim];
   with_type(list.dtype, [&](auto type) TBE_LAMBDA {
     const ListedRows<decltype(type), false> rows(list);
     for_each_bag(task.bags, [&](void* output, int64_t begin, int64_t end, float factor) TBE_LAMBDA {

@@ -4,8 +4,8 @@
 #include <array>
 #include <utility>
 
-#include "cpu/prefetch.h"
 #include "cpu/tuning.h"
+#include "host/prefetch.h"
 
 namespace tbe::cpu {
 namespace {
@@ -61,7 +61,7 @@ void scatter(const Entry* begin, const Entry* end, const Digit digit, Buckets& p
     size_t places[size] = {};
     for (int i = 0; i < size; ++i) places[i] = digit(group[i] = entries[i]);
     for (size_t& place : places) place = positions[place]++;
-    for (const size_t place : places) prefetch_line_after(target + place);
+    for (const size_t place : places) host::prefetch_line_after(target + place);
     for (int i = 0; i < size; ++i) target[places[i]] = group[i];
   });
 }
@@ -76,7 +76,7 @@ RadixSort::RadixSort(int64_t size, int first_bit, int key_bits)
   digit_bits_ = divide_up(key_bits, passes_);
 }
 
-void RadixSort::run(Entry* result, Entry* spare, const Team& team) const {
+void RadixSort::run(Entry* result, Entry* spare, const host::Team& team) const {
   if (size_ <= kMaxComparedEntries) return std::sort(result, result + size_);
   Buckets own;
   std::vector<Buckets> several(team.size() > 1 ? team.size() : 0);

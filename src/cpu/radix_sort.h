@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/team.h"
+#include "host/team.h"
 
 namespace tbe::cpu {
 
@@ -17,7 +17,7 @@ class RadixSort {
     return passes_ % 2 == 0 ? result : spare;
   }
 
-  void run(Entry* result, Entry* spare, const Team& team) const;
+  void run(Entry* result, Entry* spare, const host::Team& team) const;
 
  private:
   int64_t size_;

@@ -98,7 +98,7 @@ void TableGradient::fill_entries(const Piece& piece, int64_t begin, int64_t end,
   });
 }
 
-void TableGradient::group(Entry* entries, WeightedSource* weighted, const Team& team,
+void TableGradient::group(Entry* entries, WeightedSource* weighted, const host::Team& team,
                           Workspace& workspace) {
   entries_ = entries;
   weighted_ = weighted;
@@ -146,7 +146,7 @@ int64_t TableGradient::distinct_rows(const Part& part) const {
   return count;
 }
 
-GradientRows TableGradient::gradient_rows(const Team& team, Workspace& workspace) const {
+GradientRows TableGradient::gradient_rows(const host::Team& team, Workspace& workspace) const {
   const int dim = table().dim;
   const auto source_of = [&](const Piece& piece, int64_t row) {
     const Segment& segment = *piece.segment;
@@ -183,7 +183,7 @@ GradientRows TableGradient::gradient_rows(const Team& team, Workspace& workspace
   return rows;
 }
 
-void TableGradient::reduce(const Team& team, Workspace& workspace, const Sink& sink) const {
+void TableGradient::reduce(const host::Team& team, Workspace& workspace, const Sink& sink) const {
   const GradientRows gradients = gradient_rows(team, workspace);
   const int dim = table().dim;
 

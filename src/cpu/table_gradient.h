@@ -3,8 +3,8 @@
 
 #include "core/batch_view.h"
 #include "cpu/kernels.h"
-#include "cpu/pages.h"
-#include "cpu/team.h"
+#include "host/pages.h"
+#include "host/team.h"
 
 namespace tbe::cpu {
 
@@ -14,9 +14,9 @@ class TableGradient {
  public:
   // What one call of group() or reduce() needs, until it returns.
   struct Workspace {
-    Scratch spare_entries;
-    Scratch packed_gradient;
-    Scratch partial_sums;
+    host::Scratch spare_entries;
+    host::Scratch packed_gradient;
+    host::Scratch partial_sums;
   };
 
   // Some distinct rows: whole runs of ordinary length, or a single long one.
@@ -32,6 +32,7 @@ class TableGradient {
   TableGradient(const Kernels& kernels, const BatchView& batch, const Segment* const* segments,
                 size_t segment_count, float max_gradient);
 
+  [[nodiscard]] int32_t table_index() const { return table_index_; }
   [[nodiscard]] const Table& table() const { return batch_->tables[table_index_]; }
   [[nodiscard]] int64_t ids() const { return ids_; }
   [[nodiscard]] int64_t cost() const;
@@ -40,13 +41,14 @@ class TableGradient {
   void reserve(Workspace& workspace) const;
 
   // `entries` and, with sample weights, `weighted` have room for ids(), and outlive reduce().
-  void group(Entry* entries, WeightedSource* weighted, const Team& team, Workspace& workspace);
+  void group(Entry* entries, WeightedSource* weighted, const host::Team& team,
+             Workspace& workspace);
 
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
   [[nodiscard]] int64_t distinct_rows(const Part& part) const;
 
   // Calls `sink` once for each part, from any thread of the team.
-  void reduce(const Team& team, Workspace& workspace, const Sink& sink) const;
+  void reduce(const host::Team& team, Workspace& workspace, const Sink& sink) const;
 
  private:
   // One segment's share of the table's ids and gradient rows.
@@ -67,7 +69,7 @@ class TableGradient {
   [[nodiscard]] size_t max_partial_sums() const;
   void fill_entries(const Piece& piece, int64_t begin, int64_t end, Entry* entries) const;
   void cut_into_parts();
-  [[nodiscard]] GradientRows gradient_rows(const Team& team, Workspace& workspace) const;
+  [[nodiscard]] GradientRows gradient_rows(const host::Team& team, Workspace& workspace) const;
 
   const Kernels* kernels_;
   const BatchView* batch_;

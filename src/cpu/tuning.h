@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/prefetch.h"
+#include "host/prefetch.h"
 
 namespace tbe::cpu {
 
@@ -12,14 +12,8 @@ constexpr int kLinesAheadBackward = 64;
 constexpr int kGradientRowsAhead = 16;
 
 TBE_INLINE int rows_ahead(int lines_ahead, int row_bytes) {
-  return greater(lesser(lines_ahead / divide_up(row_bytes, kCacheLine), kMaxRowsAhead), 2);
+  return greater(lesser(lines_ahead / divide_up(row_bytes, host::kCacheLine), kMaxRowsAhead), 2);
 }
-
-// Ids and bags in one task of a lookup.
-constexpr int64_t kLookupTaskItems = 2048;
-
-// Below this many ids and bags, waking other threads costs more than it saves.
-constexpr int64_t kMinParallelItems = 1024;
 
 // A larger output would not stay in the cache until it is read.
 constexpr int64_t kMinStreamedOutputBytes = int64_t{24} << 20;

@@ -1,7 +1,5 @@
 #include "ops/call.h"
 
-#include <cmath>
-
 #include "core/errors.h"
 #include "core/size_limits.h"
 
@@ -62,15 +60,7 @@ void Call::read_features(const Tensor& feature_tables) {
 }
 
 IntArray Call::read_integers(const char* name, const Tensor& tensor) {
-  require_device(name, tensor, device_);
-  require_rank(name, tensor, 1);
-  const ScalarType type = tensor.scalar_type();
-  if (type != ScalarType::Long && type != ScalarType::Int) {
-    refuse(name, " must be int32 or int64, not ", to_text(type));
-  }
-  require(tensor.numel() <= kMaxIds, name, " has ", tensor.numel(),
-          " entries; allowed are at most ", kMaxIds);
-  return {keep(name, as_contiguous(tensor)), tensor.numel(), type == ScalarType::Long};
+  return int_array(name, kept_.emplace_back(as_integers(name, tensor, device_)));
 }
 
 void Call::read_sample_weights(const Tensor& weights) {
@@ -140,20 +130,6 @@ void Call::set_output_gradient(const Tensor& gradient) {
   // The gradient of a concatenation has whole rows at a wider stride, and needs no copy.
   const bool has_whole_rows = gradient.dim() == 2 && gradient.stride(1) == 1;
   set_output(has_whole_rows ? gradient : as_contiguous(gradient), dtype);
-}
-
-Clock Call::clock(const Tensor& learning_rate, const Tensor& step) const {
-  const Clock clock = {
-      static_cast<const double*>(
-          scalar_address("learning_rate", learning_rate, ScalarType::Double, device_)),
-      static_cast<int64_t*>(scalar_address("step", step, ScalarType::Long, device_))};
-  if (device_.is_cpu()) {  // to read a GPU's would be to wait for it
-    require(0 <= *clock.learning_rate && std::isfinite(*clock.learning_rate), "learning_rate is ",
-            *clock.learning_rate, "; allowed is [0, inf)");
-    require(0 <= *clock.updates && *clock.updates <= kMaxUpdates, "step is ", *clock.updates,
-            "; allowed are 0 to ", kMaxUpdates);
-  }
-  return clock;
 }
 
 void Call::require_ids_outside(const std::vector<Tensor>& buffers) const {

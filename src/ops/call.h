@@ -36,8 +36,6 @@ class Call {
 
   void set_grouping(Grouping* grouping) { batch_.grouping = grouping; }
 
-  [[nodiscard]] Clock clock(const Tensor& learning_rate, const Tensor& step) const;
-
   // Ids are checked once, so nothing may change them during the call.
   void require_ids_outside(const std::vector<Tensor>& buffers) const;
 

@@ -1,6 +1,7 @@
-// torch.ops.tbe: schemas and entry points. docs/ops.md describes the arguments.
+// The ops of a training step: schemas and entry points. docs/ops.md describes the arguments.
 #include <torch/csrc/stable/library.h>
 
+#include <numeric>
 #include <tuple>
 
 #include "core/errors.h"
@@ -81,20 +82,21 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
   if (grouping) call.set_grouping(find_grouping(*grouping, call));
   UpdateOptions options =
       update_options(rule, parameters, mode, {weight_decay, start_iter, lower_bound}, max_norm);
-  options.clock = call.clock(learning_rate, step);
+  options.clock = read_clock(learning_rate, step, call.device());
   options.skips_bad_batch = skip_bad_batch;
-  if (seed) {
-    options.seed =
-        static_cast<int64_t*>(scalar_address("seed", *seed, ScalarType::Long, call.device()));
-  }
+  options.seed = read_seed(seed, call.device());
   call.backend().update(call.batch(), clipping_limit(max_gradient), options, call.runtime());
 }
 
-// The entries can be sorted only if the trainable tables follow each other in the buffer.
-void require_sparse_layout(const std::vector<Table>& tables, const char* start, size_t bytes,
-                           int64_t width) {
+using Placements = std::vector<SparseGradientOptions::Placement>;
+
+// Where each table's rows are among those of a buffer that is seen as a matrix of `width` columns.
+// The entries come out sorted only if the trainable tables follow each other in the buffer.
+Placements places_in_buffer(const std::vector<Table>& tables, const char* start, size_t bytes,
+                            int64_t width) {
   const char* end = start + bytes;
   const char* taken = start;
+  Placements placements(tables.size());
   require(1 <= width && width <= kMaxDim, "width is ", width, "; allowed are 1 to ", kMaxDim);
   for (size_t index = 0; index < tables.size(); ++index) {
     const Table& table = tables[index];
@@ -107,7 +109,12 @@ void require_sparse_layout(const std::vector<Table>& tables, const char* start, 
                 (table.weights.base - start) % (width * size) == 0,
             "width ", width, " does not divide the dim, offset and stride of table ", index);
     taken = table_end;
+    const auto entry_bytes = static_cast<int32_t>(width * size);
+    placements[index] = {(table.weights.base - start) / entry_bytes,
+                         table.weights.stride / entry_bytes,
+                         static_cast<int32_t>(table.dim / width)};
   }
+  return placements;
 }
 
 std::tuple<Tensor, Tensor> sparse_gradient(const std::vector<Tensor>& buffers, const Tensor& tables,
@@ -126,21 +133,52 @@ std::tuple<Tensor, Tensor> sparse_gradient(const std::vector<Tensor>& buffers, c
               call.batch().tables[0].weights.dtype,
           "the first buffer must have the dtype of the weights");
   const char* start = address_of(weights, call.runtime());
-  require_sparse_layout(call.batch().tables, start, weights.numel() * weights.element_size(),
-                        width);
+  const size_t bytes = weights.numel() * weights.element_size();
 
   std::tuple<Tensor, Tensor> result;
   const SparseGradientOptions options = {
-      start, static_cast<int32_t>(width), [&](int64_t entries) -> SparseGradient {
-        auto& [positions, values] = result;
-        positions = allocate({1, entries}, ScalarType::Long, call.device());
-        values = allocate({entries, width}, ScalarType::Float, call.device());
-        return {static_cast<int64_t*>(positions.mutable_data_ptr()),
+      places_in_buffer(call.batch().tables, start, bytes, width), static_cast<int32_t>(width),
+      [&](GradientSize size) -> SparseGradient {
+        auto& [entries, values] = result;
+        entries = allocate({1, size.entries}, ScalarType::Long, call.device());
+        values = allocate({size.entries, width}, ScalarType::Float, call.device());
+        return {static_cast<int64_t*>(entries.mutable_data_ptr()),
                 static_cast<float*>(values.mutable_data_ptr())};
       }};
   call.backend().sparse_gradient(call.batch(), clipping_limit(max_gradient), options,
                                  call.runtime());
   return result;
+}
+
+// Returns the distinct rows of the trainable tables, table after table; their summed gradients, in
+// one flat tensor; and the number of rows of each table. The tables may lie anywhere.
+std::tuple<Tensor, Tensor, Tensor> row_gradients(
+    const std::vector<Tensor>& buffers, const Tensor& tables, const Tensor& feature_tables,
+    const Tensor& indices, const Tensor& offsets, const OptionalTensor& per_sample_weights,
+    const std::vector<int64_t>& batch_sizes, int64_t pooling_mode, const Tensor& output_gradient,
+    std::optional<double> max_gradient) {
+  Call call({buffers, tables, feature_tables, indices, offsets, per_sample_weights, batch_sizes,
+             pooling_mode},
+            {});
+  call.set_output_gradient(output_gradient);
+  int32_t width = 0;
+  for (const Table& table : call.batch().tables) width = std::gcd(width, table.dim);
+
+  Tensor rows;
+  Tensor values;
+  const Tensor counts = allocate({tables.size(0)}, ScalarType::Long, call.device());
+  const SparseGradientOptions options = {
+      Placements(tables.size(0)), width,
+      [&](GradientSize size) -> SparseGradient {
+        rows = allocate({size.entries}, ScalarType::Long, call.device());
+        values = allocate({size.values}, ScalarType::Float, call.device());
+        return {static_cast<int64_t*>(rows.mutable_data_ptr()),
+                static_cast<float*>(values.mutable_data_ptr())};
+      },
+      static_cast<int64_t*>(counts.mutable_data_ptr())};
+  call.backend().sparse_gradient(call.batch(), clipping_limit(max_gradient), options,
+                                 call.runtime());
+  return {rows, values, counts};
 }
 
 Tensor per_sample_weights_gradient(const std::vector<Tensor>& buffers, const Tensor& tables,
@@ -180,21 +218,6 @@ Tensor per_sample_weights_gradient(const std::vector<Tensor>& buffers, const Ten
   return gradient;
 }
 
-// A tensor on the device of `like` whose memory is that of `pinned`, which it keeps alive.
-Tensor device_view(const Tensor& pinned, const Tensor& like) {
-  require_device("pinned", pinned, cpu_device());
-  require(pinned.is_contiguous(), "pinned must be contiguous");
-  TorchRuntime runtime(like.device());
-  return torch::stable::from_blob(address_of(pinned, runtime), pinned.sizes(), pinned.strides(),
-                                  like.device(), pinned.scalar_type(), [pinned](void* /*data*/) {});
-}
-
-// `weights` begins with the first table of the lookups whose error is wanted.
-void raise_late_error(const Tensor& weights) {
-  TorchRuntime runtime(weights.device());
-  runtime.backend().raise_late_error(address_of(weights, runtime), runtime);
-}
-
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("lookup", TORCH_BOX(&lookup));
   library.impl("update", TORCH_BOX(&update));
@@ -230,7 +253,7 @@ STABLE_TORCH_LIBRARY(tbe, library) {
       "float lower_bound=0., Tensor? grouping=None) -> Tensor");
 }
 
-// For the Python module alone, which can promise that a grouping meets the ids it was made of.
+// The ops of `_tbe` are for the Python module alone, and may change with it.
 STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
   library.def(
       "lookup_and_group(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
@@ -239,14 +262,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
       "Tensor(a!) bounds_check_warning, str optimizer, Tensor learning_rate, Tensor step, "
       "int weight_decay_mode, float weight_decay, int start_iter, float lower_bound) "
       "-> (Tensor, Tensor, Tensor)");
-  library.def("raise_late_error(Tensor weights) -> ()");
-  library.def("device_view(Tensor pinned, Tensor like) -> Tensor");
+  library.def(
+      "row_gradients(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
+      "Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, int pooling_mode, "
+      "Tensor output_gradient, float? max_gradient) -> (Tensor, Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_tbe, CompositeExplicitAutograd, library) {
   library.impl("lookup_and_group", TORCH_BOX(&lookup_and_group));
-  library.impl("raise_late_error", TORCH_BOX(&raise_late_error));
-  library.impl("device_view", TORCH_BOX(&device_view));
+  library.impl("row_gradients", TORCH_BOX(&row_gradients));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tbe, CPU, library) { register_kernels(library); }

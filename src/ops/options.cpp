@@ -1,6 +1,9 @@
 #include "ops/options.h"
 
+#include <cmath>
+
 #include "core/errors.h"
+#include "core/size_limits.h"
 
 namespace tbe::ops {
 namespace {
@@ -11,6 +14,27 @@ double checked(const ParameterSpec& spec, double value) {
   return value;
 }
 
+}  // namespace
+
+Clock read_clock(const Tensor& learning_rate, const Tensor& step, const Device& device) {
+  const Clock clock = {
+      static_cast<const double*>(
+          scalar_address("learning_rate", learning_rate, ScalarType::Double, device)),
+      static_cast<int64_t*>(scalar_address("step", step, ScalarType::Long, device))};
+  if (device.is_cpu()) {  // to read a GPU's would be to wait for it
+    require(0 <= *clock.learning_rate && std::isfinite(*clock.learning_rate), "learning_rate is ",
+            *clock.learning_rate, "; allowed is [0, inf)");
+    require(0 <= *clock.updates && *clock.updates <= kMaxUpdates, "step is ", *clock.updates,
+            "; allowed are 0 to ", kMaxUpdates);
+  }
+  return clock;
+}
+
+const int64_t* read_seed(const std::optional<Tensor>& seed, const Device& device) {
+  if (!seed) return nullptr;
+  return static_cast<int64_t*>(scalar_address("seed", *seed, ScalarType::Long, device));
+}
+
 GlobalDecayOptions global_decay(bool enabled, const DecayArguments& decay) {
   require(decay.start_iter >= 0, "start_iter is ", decay.start_iter, "; it cannot be negative");
   require(0 <= decay.lower_bound && decay.lower_bound <= 1, "lower_bound is ", decay.lower_bound,
@@ -19,8 +43,6 @@ GlobalDecayOptions global_decay(bool enabled, const DecayArguments& decay) {
           decay.lower_bound};
 }
 
-}  // namespace
-
 ReadOptions read_options(const Call& call, const std::optional<Tensor>& learning_rate,
                          const std::optional<Tensor>& step, const DecayArguments& decay) {
   require(learning_rate.has_value() == step.has_value(),
@@ -28,7 +50,7 @@ ReadOptions read_options(const Call& call, const std::optional<Tensor>& learning
   require(step || (decay.weight_decay == 0 && decay.start_iter == 0 && decay.lower_bound == 0),
           "weight_decay, start_iter and lower_bound need learning_rate and step");
   if (!learning_rate || !step) return {};
-  return {global_decay(true, decay), call.clock(*learning_rate, *step)};
+  return {global_decay(true, decay), read_clock(*learning_rate, *step, call.device())};
 }
 
 BoundsCheck bounds_check(const Call& call, int64_t mode, const std::optional<Tensor>& counter) {

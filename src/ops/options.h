@@ -12,6 +12,12 @@ struct DecayArguments {
   double lower_bound;
 };
 
+Clock read_clock(const Tensor& learning_rate, const Tensor& step, const Device& device);
+
+const int64_t* read_seed(const std::optional<Tensor>& seed, const Device& device);
+
+GlobalDecayOptions global_decay(bool enabled, const DecayArguments& decay);
+
 // Rows are read with global weight decay if `step` is given.
 ReadOptions read_options(const Call& call, const std::optional<Tensor>& learning_rate,
                          const std::optional<Tensor>& step, const DecayArguments& decay);

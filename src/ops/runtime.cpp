@@ -11,10 +11,13 @@ namespace tbe::ops {
 
 namespace {
 
-// Never freed: a cache may outlive static objects.
+std::unique_ptr<Runtime> make_runtime(std::optional<int> gpu) {
+  return std::make_unique<TorchRuntime>(gpu ? Device(torch::headeronly::DeviceType::CUDA, *gpu)
+                                            : cpu_device());
+}
+
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
-[[maybe_unused]] const Runtime* const kHostRuntime = host_runtime() =
-    new TorchRuntime(cpu_device());
+[[maybe_unused]] const RuntimeFactory kFactory = runtime_factory() = make_runtime;
 
 }  // namespace
 

@@ -1,7 +1,8 @@
 #include "ops/tensors.h"
 
 #include "core/errors.h"
-#include "cpu/pages.h"
+#include "core/size_limits.h"
+#include "host/pages.h"
 
 namespace tbe::ops {
 namespace {
@@ -97,6 +98,23 @@ Tensor as_contiguous(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
 
+Tensor as_integers(const char* name, const Tensor& tensor, const Device& device) {
+  require_device(name, tensor, device);
+  require_rank(name, tensor, 1);
+  const ScalarType type = tensor.scalar_type();
+  if (type != ScalarType::Long && type != ScalarType::Int) {
+    refuse(name, " must be int32 or int64, not ", to_text(type));
+  }
+  require(tensor.numel() <= kMaxIds, name, " has ", tensor.numel(),
+          " entries; allowed are at most ", kMaxIds);
+  return as_contiguous(tensor);
+}
+
+IntArray int_array(const char* name, const Tensor& integers) {
+  return {aligned_address(name, integers), integers.numel(),
+          integers.scalar_type() == ScalarType::Long};
+}
+
 void* scalar_address(const char* name, const Tensor& tensor, ScalarType type,
                      const Device& device) {
   require_device(name, tensor, device);
@@ -117,9 +135,9 @@ Tensor allocate(const Shape& shape, ScalarType type, const Device& device) {
   using torch::stable::detail::to;
   const auto type_code = to<int32_t>(from(type));
   const size_t bytes = elements * aoti_torch_dtype_element_size(type_code);
-  if (device.is_cpu() && bytes >= cpu::kHugePageBytes / 2) {
-    return torch::stable::from_blob(cpu::acquire_block(bytes), shape, strides, device, type,
-                                    cpu::release_block);
+  if (device.is_cpu() && bytes >= host::kHugePageBytes / 2) {
+    return torch::stable::from_blob(host::acquire_block(bytes), shape, strides, device, type,
+                                    host::release_block);
   }
   // Unlike the call below, this keeps torch's message about memory that has run out.
   if (!device.is_cpu()) return torch::stable::empty(shape, type, std::nullopt, device);

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/dtype.h"
+#include "core/batch.h"
 
 namespace tbe::ops {
 
@@ -34,6 +34,10 @@ const void* aligned_address(const char* name, const Tensor& tensor);
 
 // The tensor itself if it is contiguous, else a copy.
 Tensor as_contiguous(const Tensor& tensor);
+
+// Ids or offsets, checked and contiguous; and then as the kernels read them.
+Tensor as_integers(const char* name, const Tensor& tensor, const Device& device);
+IntArray int_array(const char* name, const Tensor& integers);
 
 // The address of a tensor's only element, after checking its type and device.
 void* scalar_address(const char* name, const Tensor& tensor, ScalarType type, const Device& device);

@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include "core/errors.h"
+#include "store/files.h"
 
 namespace tbe::store {
 namespace {
@@ -22,28 +23,6 @@ constexpr const char* kLockFile = "tbe-lock";
 constexpr const char* kWork = "tbe-work";
 constexpr const char* kStagedWork = "tbe-work-staged";
 constexpr std::string_view kFlushPrefix = "tbe-flush-";
-
-[[noreturn]] void fail(const char* action, const fs::path& path, int error = errno) {
-  throw fs::filesystem_error(action, path, std::error_code(error, std::generic_category()));
-}
-
-void sync(const fs::path& path) {
-  const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) fail("cannot open", path);
-  const int error = ::fsync(file) == 0 ? 0 : errno;
-  ::close(file);
-  if (error != 0) fail("cannot sync", path, error);
-}
-
-// Without the sync of its parent, a new directory may be gone after a power cut.
-void create_durably(const fs::path& directory) {
-  fs::path existing = directory;
-  while (!fs::exists(existing)) existing = existing.parent_path();
-  fs::create_directories(directory);
-  for (fs::path made = directory; made != existing; made = made.parent_path()) {
-    sync(made.parent_path());
-  }
-}
 
 bool starts_with(const std::string& text, std::string_view prefix) {
   return text.compare(0, prefix.size(), prefix) == 0;  // NOLINT(modernize-use-starts-ends-with)
@@ -62,14 +41,6 @@ void require_format(const fs::path& file) {
   if (!(std::ifstream(file) >> version)) throw StoreError(file.string() + " is damaged");
   require(version == kFormatVersion, "the store in ", file.parent_path().string(),
           " has format version ", version, "; this release reads ", kFormatVersion);
-}
-
-void write_format(const fs::path& file) {
-  const fs::path draft = file.string() + ".tmp";
-  if (!(std::ofstream(draft) << kFormatVersion << '\n' << std::flush)) fail("cannot write", draft);
-  sync(draft);
-  fs::rename(draft, file);
-  sync(file.parent_path());
 }
 
 }  // namespace
@@ -149,7 +120,8 @@ void Directory::remove_all_but_last_flush() const {
 void Directory::adopt_next_flush() {
   ++last_flush_;
   sync(path_);
-  if (!fs::exists(path_ / kFormatFile)) write_format(path_ / kFormatFile);
+  if (!fs::exists(path_ / kFormatFile))
+    replace_durably(path_ / kFormatFile, concatenate(kFormatVersion, "\n"));
   remove_all_but_last_flush();
 }
 

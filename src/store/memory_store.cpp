@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "core/errors.h"
-#include "store/id_index.h"
+#include "host/id_index.h"
 #include "store/store.h"
 
 namespace tbe::store {
@@ -17,7 +17,7 @@ class HashTable {
 
   [[nodiscard]] char* find(int64_t id) const {
     const int32_t place = index_.find(id);
-    return place == IdIndex::kNone ? nullptr : at(place);
+    return place == host::IdIndex::kNone ? nullptr : at(place);
   }
 
   char* add(int64_t id) {
@@ -31,7 +31,7 @@ class HashTable {
 
   void erase(int64_t id) {
     const int32_t place = index_.find(id);
-    if (place == IdIndex::kNone) return;
+    if (place == host::IdIndex::kNone) return;
     free_.push_back(place);
     index_.erase(id);
     ids_[place] = kUnused;
@@ -67,7 +67,7 @@ class HashTable {
 
   size_t row_bytes_;
   size_t rows_per_block_;
-  IdIndex index_;
+  host::IdIndex index_;
   std::vector<std::unique_ptr<char[]>> blocks_;
   std::vector<int64_t> ids_;  // by place
   std::vector<int32_t> free_;

@@ -40,24 +40,4 @@ class Rows {
   std::unique_ptr<char[]> data_;
 };
 
-// Host arrays that each hold one part of every row, as the kernels want them.
-struct Columns {
-  struct Column {
-    char* base;
-    size_t bytes;   // per row
-    size_t offset;  // in a packed row
-  };
-
-  std::vector<Column> columns;
-
-  // Leaves the padding between the parts as it is.
-  void pack(int64_t index, char* row) const {
-    for (const Column& c : columns) std::memcpy(row + c.offset, c.base + index * c.bytes, c.bytes);
-  }
-
-  void unpack(const char* row, int64_t index) const {
-    for (const Column& c : columns) std::memcpy(c.base + index * c.bytes, row + c.offset, c.bytes);
-  }
-};
-
 }  // namespace tbe::store

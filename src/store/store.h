@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/slot_copy.h"
 #include "store/rows.h"
 
 namespace tbe::store {

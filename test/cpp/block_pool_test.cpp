@@ -3,22 +3,22 @@
 #include <algorithm>
 #include <memory>
 
-#include "cpu/pages.h"
+#include "host/pages.h"
 #include "thread_runtime.h"
 
 namespace tbe::test {
 namespace {
 
-constexpr size_t kBytes = cpu::kHugePageBytes;
+constexpr size_t kBytes = host::kHugePageBytes;
 
 using Block = std::unique_ptr<char, void (*)(void*)>;
 
 Block acquire(size_t bytes) {
-  return {static_cast<char*>(cpu::acquire_block(bytes)), cpu::release_block};
+  return {static_cast<char*>(host::acquire_block(bytes)), host::release_block};
 }
 
 TEST(BlockPool, LargeBlocksStartOnAHugePage) {
-  EXPECT_EQ(reinterpret_cast<uintptr_t>(acquire(kBytes + 1).get()) % cpu::kHugePageBytes, 0U);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(acquire(kBytes + 1).get()) % host::kHugePageBytes, 0U);
 }
 
 TEST(BlockPool, ReusesAReleasedBlockForAboutTheSameSize) {

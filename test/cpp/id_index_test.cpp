@@ -1,11 +1,11 @@
-#include "store/id_index.h"
+#include "host/id_index.h"
 
 #include <gtest/gtest.h>
 
 #include <map>
 #include <random>
 
-namespace tbe::store {
+namespace tbe::host {
 namespace {
 
 // Few distinct ids keep the index small and full, so that buckets spill and wrap around.
@@ -37,4 +37,4 @@ TEST(IdIndex, AgreesWithAMapThroughInsertsAndErasures) {
 }
 
 }  // namespace
-}  // namespace tbe::store
+}  // namespace tbe::host

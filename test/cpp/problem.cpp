@@ -160,14 +160,14 @@ void Problem::check_sparse_gradient() {
   const Table& table = first_table.tables[0];
   std::vector<int64_t> rows;
   std::vector<float> values;
-  const auto allocate = [&](int64_t entries) {
-    rows.resize(entries);
-    values.resize(entries * table.dim, NAN);
+  const auto allocate = [&](GradientSize size) {
+    rows.resize(size.entries);
+    values.resize(size.values, NAN);
     return SparseGradient{rows.data(), values.data()};
   };
 
-  backend_.sparse_gradient(first_table, kNoClipping, {table.weights.base, table.dim, allocate},
-                           runtime_);
+  const std::vector<SparseGradientOptions::Placement> by_row(first_table.tables.size());
+  backend_.sparse_gradient(first_table, kNoClipping, {by_row, table.dim, allocate}, runtime_);
 
   ASSERT_EQ(rows, expected_rows);
   ASSERT_TRUE(is_close({values.begin(), values.end()}, expected, DType::kFloat32));

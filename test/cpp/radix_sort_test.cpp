@@ -26,7 +26,7 @@ class RadixSort : public testing::TestWithParam<int> {
     std::vector<cpu::Entry> spare(keys.size());
     std::copy(entries.begin(), entries.end(), sort.input(result.data(), spare.data()));
     ThreadRuntime runtime(GetParam());
-    sort.run(result.data(), spare.data(), cpu::Team(runtime, GetParam()));
+    sort.run(result.data(), spare.data(), host::Team(runtime, GetParam()));
 
     std::sort(entries.begin(), entries.end());
     EXPECT_EQ(result, entries) << keys.size() << " keys of " << key_bits << " bits";

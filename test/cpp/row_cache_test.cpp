@@ -1,5 +1,5 @@
 // A row here is one float that counts its uses. `make thread-sanitize` runs these tests too.
-#include "store/row_cache.h"
+#include "cache/row_cache.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
@@ -9,10 +9,13 @@
 #include <random>
 #include <thread>
 
+#include "backends.h"
 #include "thread_runtime.h"
 
-namespace tbe::store {
+namespace tbe::cache {
 namespace {
+
+using namespace store;
 
 // Ids for two tables, half each, as one bag per table.
 struct Bags {
@@ -28,17 +31,17 @@ class Counters {
   Counters(std::shared_ptr<RowSource> source, int64_t capacity, int64_t limit)
       : slots_(limit), cache(spec(capacity, limit), std::move(source), runtime_) {}
 
-  std::shared_ptr<Hold> forward(const Bags& bags) {
-    auto hold = cache.acquire(bags.request());
-    cache.use(*hold, {1, 1});
-    return hold;
+  std::shared_ptr<Lease> forward(const Bags& bags) {
+    auto lease = cache.acquire(bags.request());
+    cache.use(*lease, {1, 1});
+    return lease;
   }
 
-  void backward(const Bags& bags, std::shared_ptr<Hold> hold) {
-    if (!cache.is_current(*hold)) hold = forward(bags);
+  void backward(const Bags& bags, std::shared_ptr<Lease> lease) {
+    if (!cache.is_current(*lease)) lease = forward(bags);
     for (int64_t i = 0; i < bags.size(); ++i) {
       float& expected = expected_[{i < bags.offsets[1] ? 0 : 1, bags.ids[i]}];
-      ASSERT_EQ(slots_[hold->indices[i]]++, expected++) << "id " << bags.ids[i];
+      ASSERT_EQ(slots_[lease->indices[i]]++, expected++) << "id " << bags.ids[i];
     }
   }
 
@@ -57,11 +60,14 @@ class Counters {
   CacheSpec spec(int64_t capacity, int64_t limit) {
     const Columns columns = {{{reinterpret_cast<char*>(slots_.data()), sizeof(float), 0}}};
     const Initializer zero = {0, 1, DType::kFloat32, 0, 0, std::string(sizeof(float), '\0')};
+    const auto copy = [this](const SlotCopy& rows) {
+      backend_for_cpu_tensors().copy_slots(rows, runtime_);
+    };
     constexpr int64_t kRows = std::numeric_limits<int64_t>::max();
     return {{kRows, kRows},
             {0, 0},
             {0, 1},
-            {{capacity, limit, sizeof(float), std::make_shared<HostSlotMemory>(columns, nullptr)}},
+            {{capacity, limit, sizeof(float), {columns, nullptr, copy}}},
             capacity % 2 == 1,
             {zero, zero}};
   }
@@ -74,7 +80,7 @@ class Counters {
   RowCache cache;
 };
 
-// Prefetches two batches ahead, keeps two awaiting their backward, and drops holds on another
+// Prefetches two batches ahead, keeps two awaiting their backward, and drops leases on another
 // thread while the cache works.
 void train_at_random(Store& store, Counters& counters) {
   std::mt19937_64 random(0);
@@ -84,15 +90,15 @@ void train_at_random(Store& store, Counters& counters) {
     for (int64_t& id : ids) id = static_cast<int64_t>(random() % (1 + random() % 20000)) << 40;
     batches.push_back({ids});
   }
-  std::shared_ptr<Hold> previous;
+  std::shared_ptr<Lease> previous;
   for (size_t step = 0; step + 2 < batches.size(); ++step) {
     std::thread dropper([dropped = counters.cache.acquire(batches[step / 2].request())] {});
     if (random() % 4 != 0) counters.cache.prefetch(batches[step + 2].request());
-    const auto hold = counters.forward(batches[step]);
+    const auto lease = counters.forward(batches[step]);
     dropper.join();
     if (random() % 8 == 0) counters.cache.write_back();
     if (previous) counters.backward(batches[step - 1], previous);
-    previous = hold;
+    previous = lease;
   }
   counters.cache.write_back();
   EXPECT_GT(counters.cache.stats().evictions, 20000);
@@ -125,8 +131,8 @@ TEST(RowCache, LosesNoUpdateOverRocksDb) {
 
 TEST(RowCache, SaysHowManySlotsItLacksAndStaysUsable) {
   Counters counters(make_memory_store(), 2, 6);
-  const Bags held = {{1, 2, 1, 2}};
-  auto hold = counters.forward(held);
+  const Bags other = {{1, 2, 1, 2}};
+  auto lease = counters.forward(other);
   const Bags large = {{2, 3, 3, 4, 5, 6}};
   try {
     counters.forward(large);
@@ -134,7 +140,7 @@ TEST(RowCache, SaysHowManySlotsItLacksAndStaysUsable) {
   } catch (const CacheFull& error) {
     EXPECT_EQ(error.slots_needed, 8);
   }
-  counters.backward(held, std::move(hold));
+  counters.backward(other, std::move(lease));
   counters.backward(large, counters.forward(large));
 }
 
@@ -184,4 +190,4 @@ TEST(RowCache, KeepsFailingOnceAWriteHasFailed) {
 }
 
 }  // namespace
-}  // namespace tbe::store
+}  // namespace tbe::cache

@@ -14,14 +14,22 @@ struct StateDeclaration {
   bool is_accumulator = false;  // starts at initial_accumulator_value
 };
 
+struct ParameterDeclaration {
+  std::string name;
+  double default_value = 0;
+};
+
 struct RuleDeclaration {
   std::vector<StateDeclaration> states;
-  std::vector<std::string> parameters;
+  std::vector<ParameterDeclaration> parameters;
   bool decay_in_formula = false;  // uses weight_decay whatever the mode
 };
 
 // Throws, listing the known names, if there is no such update rule.
 RuleDeclaration declaration_of(const std::string& optimizer);
+
+// As the first rule that has a hyper-parameter of that name declares it. Throws if none has.
+double default_of(const std::string& hyper_parameter);
 
 // For host memory that has not been touched yet.
 void prefer_huge_pages(void* address, size_t bytes);

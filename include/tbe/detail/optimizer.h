@@ -17,10 +17,18 @@ inline RuleDeclaration rule_of(const OptimizerOptions& options) {
   return is_fused(options) ? declaration_of(options.name) : RuleDeclaration{};
 }
 
-inline std::map<std::string, double> hyper_parameters(const OptimizerOptions& options) {
-  return {{"eps", options.eps},        {"beta1", options.beta1},       {"beta2", options.beta2},
-          {"eta", options.eta},        {"momentum", options.momentum}, {"ftrl_l1", options.ftrl_l1},
-          {"ftrl_l2", options.ftrl_l2}};
+// Those that were given: by name, or in a field of their own that was changed.
+inline std::map<std::string, double> given_hyper_parameters(const OptimizerOptions& options) {
+  const std::map<std::string, double> fields = {
+      {"eps", options.eps},        {"beta1", options.beta1},       {"beta2", options.beta2},
+      {"eta", options.eta},        {"momentum", options.momentum}, {"ftrl_l1", options.ftrl_l1},
+      {"ftrl_l2", options.ftrl_l2}};
+  std::map<std::string, double> given = options.hyper_parameters;
+  for (const auto& [name, value] : fields) {
+    TORCH_CHECK_VALUE(value == default_of(name) || given.emplace(name, value).second, name,
+                      " is given both as a field and in hyper_parameters");
+  }
+  return given;
 }
 
 inline void refuse_unused(const OptimizerOptions& options, const RuleDeclaration& rule) {
@@ -31,10 +39,10 @@ inline void refuse_unused(const OptimizerOptions& options, const RuleDeclaration
     return std::any_of(rule.states.begin(), rule.states.end(), test);
   };
 
-  const auto defaults = hyper_parameters({});
-  for (const auto& [name, value] : hyper_parameters(options)) {
-    const bool is_used = std::count(rule.parameters.begin(), rule.parameters.end(), name) > 0;
-    require(is_used || value == defaults.at(name), name);
+  for (const auto& entry : given_hyper_parameters(options)) {
+    require(std::any_of(rule.parameters.begin(), rule.parameters.end(),
+                        [&](const auto& parameter) { return parameter.name == entry.first; }),
+            entry.first);
   }
   for (const auto& entry : options.state_dtypes) {
     require(any_state([&](const auto& state) { return state.name == entry.first; }),
@@ -84,8 +92,10 @@ inline ops::UpdateOptions update_options(const OptimizerOptions& options,
                                          const RuleDeclaration& rule) {
   ops::UpdateOptions update;
   update.optimizer = options.name;
-  const auto values = hyper_parameters(options);
-  for (const std::string& name : rule.parameters) update.parameters.push_back(values.at(name));
+  auto values = given_hyper_parameters(options);
+  for (const auto& [name, default_value] : rule.parameters) {
+    update.parameters.push_back(values.emplace(name, default_value).first->second);
+  }
   update.max_norm = options.max_norm;
   update.weight_decay_mode = options.weight_decay_mode;
   update.decay = {options.weight_decay, options.start_iter, options.lower_bound};

@@ -11,7 +11,7 @@ struct Adagrad {
   static constexpr const char* kName =
       kPer == Per::kRow ? "exact_row_wise_adagrad" : "exact_adagrad";
   static constexpr std::array kStates = {StateSpec{"momentum1", "sum", kPer, true}};
-  static constexpr std::array kParameters = {ParameterSpec{"eps"}};
+  static constexpr std::array kParameters = {kEps};
   static constexpr DecaySpec kDecay = kDecayByMode;
 
   float rate;

@@ -11,8 +11,8 @@ struct Adam {
   static constexpr const char* kName = kPer == Per::kRow ? "partial_row_wise_adam" : "adam";
   static constexpr std::array kStates = {StateSpec{"momentum1", "exp_avg", Per::kElement},
                                          StateSpec{"momentum2", "exp_avg_sq", kPer}};
-  static constexpr std::array kParameters = {ParameterSpec{"eps"}, ParameterSpec{"beta1", 1},
-                                             ParameterSpec{"beta2", 1}};
+  static constexpr std::array kParameters = {kEps, ParameterSpec{"beta1", 0.9, IfUnused::kWarn, 1},
+                                             ParameterSpec{"beta2", 0.999, IfUnused::kWarn, 1}};
   static constexpr DecaySpec kDecay = {/*in_formula=*/true, /*l2=*/false, /*decouple=*/true,
                                        /*decouple_global=*/true};
 

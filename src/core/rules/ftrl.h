@@ -11,7 +11,7 @@ struct Ftrl {
   static constexpr const char* kName = "ftrl";
   static constexpr std::array kStates = {StateSpec{"momentum1", "linear", Per::kElement},
                                          StateSpec{"momentum2", "sum", Per::kElement, true}};
-  static constexpr std::array kParameters = {ParameterSpec{"eps"}, ParameterSpec{"ftrl_l1"},
+  static constexpr std::array kParameters = {kEps, ParameterSpec{"ftrl_l1"},
                                              ParameterSpec{"ftrl_l2"}};
   static constexpr DecaySpec kDecay = {/*in_formula=*/false, /*l2=*/true, /*decouple=*/false,
                                        /*decouple_global=*/false};

@@ -9,7 +9,8 @@ struct Lars {
   enum State : uint8_t { kVelocity };
   static constexpr const char* kName = "lars_sgd";
   static constexpr std::array kStates = {StateSpec{"momentum1", "momentum_buffer", Per::kElement}};
-  static constexpr std::array kParameters = {ParameterSpec{"eta"}, ParameterSpec{"momentum"}};
+  static constexpr std::array kParameters = {ParameterSpec{"eta", 0.001, IfUnused::kWarn},
+                                             ParameterSpec{"momentum", 0.9}};
   static constexpr DecaySpec kDecay = {/*in_formula=*/true, /*l2=*/true, /*decouple=*/false,
                                        /*decouple_global=*/false};
 

@@ -27,11 +27,23 @@ struct StateSpec {
   bool is_accumulator = false;  // starts at initial_accumulator_value
 };
 
-// A hyper-parameter, valid in [0, limit).
+constexpr double kNoLimit = std::numeric_limits<double>::infinity();
+
+// What it means to give a hyper-parameter to an optimizer that does not have it.
+enum class IfUnused : uint8_t {
+  kWarn,    // it only tunes a formula, and programs pass it whatever the optimizer
+  kRefuse,  // a value other than 0 asks for an effect, which would be missing
+};
+
+// The one declaration of a hyper-parameter: the modules take it by this name.
 struct ParameterSpec {
   const char* name;
-  double limit = std::numeric_limits<double>::infinity();
+  double default_value = 0;
+  IfUnused if_unused = IfUnused::kRefuse;
+  double limit = kNoLimit;  // valid values are in [0, limit)
 };
+
+constexpr ParameterSpec kEps = {"eps", 1e-8, IfUnused::kWarn};
 
 enum class DecayMode : uint8_t { kNone = 0, kL2 = 1, kDecouple = 2, kDecoupleGlobal = 5 };
 

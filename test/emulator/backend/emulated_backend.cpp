@@ -85,16 +85,46 @@ class EmulatedBackend final : public Backend {
 
   void sparse_gradient(const Batch& batch, float max_gradient, const SparseGradientOptions& options,
                        Runtime& runtime) const override {
+    if (options.entry_counts != nullptr)
+      poison(options.entry_counts, batch.tables.size() * sizeof(int64_t));
     SparseGradientOptions poisoned = options;
-    poisoned.allocate = [&](int64_t entries) {
-      const SparseGradient gradient = options.allocate(entries);
-      poison(gradient.indices, entries * sizeof(int64_t));
-      poison(gradient.values, entries * options.width * sizeof(float));
+    poisoned.allocate = [&](GradientSize size) {
+      const SparseGradient gradient = options.allocate(size);
+      poison(gradient.entries, size.entries * sizeof(int64_t));
+      poison(gradient.values, size.values * sizeof(float));
       return gradient;
     };
     run(runtime, [&](Runtime& emulated) {
       cuda::backend().sparse_gradient(batch, max_gradient, poisoned, emulated);
     });
+  }
+
+  Faults repair(const Batch& batch, bool reports_faults, const RepairedIds& result,
+                Runtime& runtime) const override {
+    poison(result.indices, batch.ids.indices.size * sizeof(int64_t));
+    poison(result.offsets, batch.ids.offsets.size * sizeof(int64_t));
+    Faults faults;
+    run(runtime, [&](Runtime& emulated) {
+      faults = cuda::backend().repair(batch, reports_faults, result, emulated);
+    });
+    return faults;
+  }
+
+  void bucketize(const Batch& batch, const RowSharding& sharding, const Buckets& result,
+                 Runtime& runtime) const override {
+    poison(result.ids, batch.ids.indices.size * sizeof(int64_t));
+    poison(result.lengths, sharding.shards * batch.ids.bags() * sizeof(int64_t));
+    poison(result.places, batch.ids.indices.size * sizeof(int64_t));
+    run(runtime,
+        [&](Runtime& emulated) { cuda::backend().bucketize(batch, sharding, result, emulated); });
+  }
+
+  void apply_decay(const PendingDecay& pending, Runtime& runtime) const override {
+    run(runtime, [&](Runtime& emulated) { cuda::backend().apply_decay(pending, emulated); });
+  }
+
+  void copy_slots(const SlotCopy& copy, Runtime& runtime) const override {
+    run(runtime, [&](Runtime& emulated) { cuda::backend().copy_slots(copy, emulated); });
   }
 
   void raise_late_error(const void* weights, Runtime& runtime) const override {

@@ -1,16 +1,13 @@
 // A batch's ids, turned into what the kernels index with.
 #pragma once
 
-#include "core/backend.h"
-#include "cpu/checked_batch.h"
-#include "store/id_index.h"
+#include "core/faults.h"
+#include "host/team.h"
 
-namespace tbe::store {
-
-constexpr int32_t kNotCached = -1;
+namespace tbe::cache {
 
 // While it lives, the cache that made it keeps its rows where they are. Any thread may drop it.
-struct Hold {
+struct Lease {
   // Some ids of one table.
   struct Piece {
     int32_t table;
@@ -27,19 +24,14 @@ struct Hold {
   std::vector<Piece> pieces;  // of cached tables
   int64_t lookups = 0;        // ids with a row in a cached table
   uint64_t fingerprint = 0;   // equal for equal batches
-  cpu::Faults faults;
-  cpu::Team team;
+  Faults faults;
+  host::Team team;
 
-  uint64_t number = 0;  // counts a cache's holds
+  uint64_t number = 0;  // counts a cache's leases
   uint64_t generation = 0;
 
   // Maps [0, ...) to [..., -2], and back.
   static constexpr int64_t flip(int64_t value) { return -2 - value; }
 };
 
-// Looks up the batch's ids in `indexes`, a table's in its own. A missing one becomes flip(id).
-std::shared_ptr<Hold> find_slots(const Batch& batch, const std::vector<int32_t>& table_pools,
-                                 const std::vector<IdIndex>& indexes, BoundsMode bounds,
-                                 Runtime& runtime);
-
-}  // namespace tbe::store
+}  // namespace tbe::cache

@@ -1,15 +1,13 @@
 #pragma once
 
 #include "core/faults.h"
-#include "cpu/pages.h"
-#include "cpu/team.h"
+#include "host/pages.h"
+#include "host/team.h"
 
-namespace tbe::cpu {
+namespace tbe::host {
 
-struct Faults {
-  int64_t count = 0;
-  Fault first = {};
-};
+// Ids and bags in one task of a lookup.
+constexpr int64_t kLookupTaskItems = 2048;
 
 // A batch with offsets that can be trusted. Its indices are checked where they are read.
 struct CheckedBatch : BatchView {
@@ -25,4 +23,4 @@ struct CheckedBatch : BatchView {
   bool has_bad_offsets = false;
 };
 
-}  // namespace tbe::cpu
+}  // namespace tbe::host

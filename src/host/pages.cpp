@@ -1,4 +1,4 @@
-#include "cpu/pages.h"
+#include "host/pages.h"
 
 #include <pthread.h>
 #include <sys/mman.h>
@@ -13,7 +13,7 @@
 
 #include "core/errors.h"
 
-namespace tbe::cpu {
+namespace tbe::host {
 namespace {
 
 constexpr size_t kKeptBlocks = 4;
@@ -104,4 +104,4 @@ void Scratch::grow(size_t bytes) {
   capacity_ = with_headroom(bytes);
 }
 
-}  // namespace tbe::cpu
+}  // namespace tbe::host

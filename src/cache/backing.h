@@ -8,10 +8,14 @@
 #include <mutex>
 #include <thread>
 
-#include "store/initializer.h"
+#include "cache/initializer.h"
 #include "store/store.h"
 
-namespace tbe::store {
+namespace tbe::cache {
+
+using store::Keys;
+using store::Rows;
+using store::RowSource;
 
 // A cache's line to its source. Reads and writes run in the background, one after another, so a
 // read sees every write that was asked for before it. Once one has failed, all later ones fail
@@ -51,4 +55,4 @@ class TBE_EXPORT Backing {
   std::thread worker_;
 };
 
-}  // namespace tbe::store
+}  // namespace tbe::cache

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "cpu/pages.h"
-#include "cpu/prefetch.h"
+#include "host/pages.h"
+#include "host/prefetch.h"
 
-namespace tbe::store {
+namespace tbe::host {
 
 class IdIndex {
  public:
@@ -21,7 +21,7 @@ class IdIndex {
     return (bits ^ (bits >> 32)) * 0x9e3779b97f4a7c15ULL;
   }
 
-  void prefetch(int64_t id) const { cpu::prefetch(buckets_ + home(id)); }
+  void prefetch(int64_t id) const { host::prefetch(buckets_ + home(id)); }
 
   // Ids must not be negative, here and below.
   [[nodiscard]] int32_t find(int64_t id) const {
@@ -111,11 +111,11 @@ class IdIndex {
     *this = std::move(larger);
   }
 
-  cpu::Scratch memory_;
+  Scratch memory_;
   Bucket* buckets_ = nullptr;
   size_t mask_ = 0;
   int shift_ = 0;
   size_t size_ = 0;
 };
 
-}  // namespace tbe::store
+}  // namespace tbe::host

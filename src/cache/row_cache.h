@@ -3,11 +3,13 @@
 
 #include <deque>
 
-#include "store/backing.h"
-#include "store/hold.h"
-#include "store/slot_pool.h"
+#include "cache/backing.h"
+#include "cache/slot_map.h"
+#include "cache/slot_pool.h"
 
-namespace tbe::store {
+namespace tbe::cache {
+
+using store::Store;
 
 // More rows are pinned than a pool has slots. Nothing has changed.
 class TBE_EXPORT CacheFull : public std::runtime_error {
@@ -56,7 +58,7 @@ class TBE_EXPORT RowCache {
   RowCache(CacheSpec spec, std::shared_ptr<RowSource> source, Runtime& runtime);
 
   // Brings in the batch's rows, and waits for them.
-  std::shared_ptr<Hold> acquire(const Request& request);
+  std::shared_ptr<Lease> acquire(const Request& request);
 
   // Starts to bring in the rows, and pins them until this batch or one prefetched later is
   // acquired. Only a hint: it gives way when slots are short.
@@ -64,10 +66,12 @@ class TBE_EXPORT RowCache {
 
   // Counts a use of the rows, and marks those of the `written` tables as changed. `written` has a
   // flag per table, or none.
-  void use(const Hold& hold, const std::vector<uint8_t>& written);
+  void use(const Lease& lease, const std::vector<uint8_t>& written);
 
   // If not, the rows must be acquired and marked again before they are changed.
-  [[nodiscard]] bool is_current(const Hold& hold) const { return hold.generation == generation_; }
+  [[nodiscard]] bool is_current(const Lease& lease) const {
+    return lease.generation == generation_;
+  }
 
   // The rest leave nothing running, so the caller may then use the source itself.
 
@@ -88,50 +92,49 @@ class TBE_EXPORT RowCache {
 
  private:
   struct Load {
-    std::shared_ptr<const Hold> hold;
+    std::shared_ptr<const Lease> lease;
     int32_t pool;
     Slots slots;
     std::shared_ptr<const Rows> rows;
     Backing::Done done;
   };
 
-  // What admitting a batch does to one pool.
-  struct Change {
-    Keys missing;
+  // The rows that leave one pool to make room for a batch.
+  struct Eviction {
+    int32_t pool;
     Slots victims;
-    std::shared_ptr<const Rows> evicted;  // the victims that were dirty
-    Slots slots;                          // for the missing rows
+    std::shared_ptr<const Rows> changed_rows;  // null if no victim is dirty
   };
 
-  std::shared_ptr<Hold> find(const Request& request);
-  void admit(const std::shared_ptr<Hold>& hold, bool may_drop_prefetches);
-  void list_missing(Hold& hold, std::vector<Change>& changes);
-  void choose_victims(const Hold& hold, std::vector<Change>& changes, bool may_drop_prefetches);
-  void apply(const std::shared_ptr<Hold>& hold, std::vector<Change>& changes);
-  void pin_held_rows();
-  void pin(const Hold& hold);
-  [[nodiscard]] bool has_loading_rows(const Hold& hold) const;
+  std::shared_ptr<Lease> find(const Request& request);
+  void admit(const std::shared_ptr<Lease>& lease, bool may_drop_prefetches);
+  std::vector<Eviction> choose_victims(const Lease& lease, const std::vector<Keys>& missing,
+                                       bool may_drop_prefetches);
+  void replace_rows(const std::shared_ptr<Lease>& lease, std::vector<Keys> missing,
+                    const std::vector<Eviction>& evictions);
+  void pin_leased_rows();
+  void pin(const Lease& lease);
+  [[nodiscard]] bool has_loading_rows(const Lease& lease) const;
   void finish_load();
   void drop_prefetches(size_t count);
-  [[nodiscard]] Slots cached_slots(int32_t table, const std::vector<int64_t>& ids) const;
-  void write_back(SlotPool& pool, const Slots& dirty);
-  void evict(SlotPool& pool, const Slots& slots);
+  [[nodiscard]] std::shared_ptr<Rows> save(int32_t pool, const Slots& slots) const;
+  void write_back(int32_t pool, const Slots& dirty);
+  void evict(int32_t pool, const Slots& slots);
   void discard(int32_t table, const std::vector<int64_t>& ids);
-  void cancel_holds();
+  void cancel_leases();
 
   Batch batch_;  // its tables are set once
-  std::vector<int32_t> table_pools_;
   std::vector<int32_t> feature_tables_;
+  SlotMap map_;
   std::vector<SlotPool> pools_;
-  std::vector<IdIndex> indexes_;  // by table
   Runtime& runtime_;
-  std::vector<std::weak_ptr<const Hold>> holds_;
-  std::deque<std::shared_ptr<const Hold>> prefetches_;
+  std::vector<std::weak_ptr<const Lease>> leases_;
+  std::deque<std::shared_ptr<const Lease>> prefetches_;
   std::deque<Load> loads_;
-  uint64_t holds_made_ = 0;
+  uint64_t leases_made_ = 0;
   uint64_t generation_ = 0;
   CacheStats stats_;
   Backing backing_;
 };
 
-}  // namespace tbe::store
+}  // namespace tbe::cache

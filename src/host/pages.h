@@ -7,7 +7,7 @@
 
 #include "core/portability.h"
 
-namespace tbe::cpu {
+namespace tbe::host {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20;
 
@@ -40,4 +40,4 @@ class TBE_EXPORT Scratch {
   size_t capacity_ = 0;
 };
 
-}  // namespace tbe::cpu
+}  // namespace tbe::host

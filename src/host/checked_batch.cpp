@@ -1,10 +1,12 @@
-#include "cpu/checked_batch.h"
+#include "host/checked_batch.h"
 
 #include "core/errors.h"
-#include "cpu/tuning.h"
 
-namespace tbe::cpu {
+namespace tbe::host {
 namespace {
+
+// Below this many ids and bags, waking other threads costs more than it saves.
+constexpr int64_t kMinParallelItems = 1024;
 
 bool offsets_are_valid(const Ids& ids) {
   return ids.offsets.visit([&](const auto* offsets) {
@@ -56,4 +58,4 @@ Team CheckedBatch::team(Runtime& runtime) const {
   return {runtime, static_cast<int>(lesser<int64_t>(runtime.thread_count(), worth))};
 }
 
-}  // namespace tbe::cpu
+}  // namespace tbe::host

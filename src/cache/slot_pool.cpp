@@ -1,66 +1,46 @@
-#include "store/slot_pool.h"
+#include "cache/slot_pool.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "cpu/pages.h"
-#include "cpu/prefetch.h"
+#include "host/pages.h"
+#include "host/prefetch.h"
 
-namespace tbe::store {
+namespace tbe::cache {
 
-void HostSlotMemory::save(const Slots& slots, Rows& rows) {
-  for (size_t i = 0; i < slots.size(); ++i) columns_.pack(slots[i], rows.row(i));
-}
-
-void HostSlotMemory::load(const Slots& slots, const Rows& rows) {
-  for (size_t i = 0; i < slots.size(); ++i) {
-    columns_.unpack(rows.row(i), slots[i]);
-    if (ids_ != nullptr) ids_[slots[i]] = rows.keys().ids[i];
-  }
-}
-
-// Reserved in full, so that taking and releasing slots cannot fail. Untouched pages cost nothing.
+// Reserved in full, so that occupying a slot cannot fail. Untouched pages cost nothing.
 SlotPool::SlotPool(PoolSpec spec, uint8_t max_uses)
     : spec_(std::move(spec)), max_uses_(max_uses), pins_(divide_up(spec_.limit, 64)) {
-  tables_.reserve(spec_.limit);
-  ids_.reserve(spec_.limit);
   marks_.reserve(spec_.limit);
-  free_.reserve(spec_.limit);
   pins_in_use_.reserve(pins_.size());
-  cpu::prefer_huge_pages(marks_.data(), marks_.capacity());
+  host::prefer_huge_pages(marks_.data(), marks_.capacity());
 }
 
-int32_t SlotPool::take(int32_t table, int64_t id) {
-  if (free_.empty()) {
-    free_.push_back(static_cast<int32_t>(ids_.size()));
-    tables_.emplace_back();
-    ids_.emplace_back();
-    marks_.emplace_back();
+void SlotPool::start_loading(const Slots& slots) {
+  for (const size_t slot : slots) {
+    if (slot >= marks_.size()) marks_.resize(slot + 1);
+    marks_[slot] = kOccupied | kLoading;
   }
-  const int32_t slot = free_.back();
-  free_.pop_back();
-  tables_[slot] = table;
-  ids_[slot] = id;
-  marks_[slot] = kOccupied | kLoading;
-  return slot;
 }
 
 void SlotPool::load(const Slots& slots, const Rows& rows) {
-  spec_.memory->load(slots, rows);
+  const auto copy_in = [&](const Columns& columns, const void* source, size_t row_bytes) {
+    spec_.memory.copy({SlotCopy::Direction::kIntoSlots, columns, slots,
+                       static_cast<char*>(const_cast<void*>(source)), row_bytes});
+  };
+  copy_in(spec_.memory.columns, rows.row(0), rows.row_bytes());
+  if (spec_.memory.ids != nullptr) {
+    const Column ids = {reinterpret_cast<char*>(spec_.memory.ids), sizeof(int64_t), 0};
+    copy_in({{ids}}, rows.keys().ids.data(), sizeof(int64_t));
+  }
   for (const int32_t slot : slots) marks_[slot] &= ~kLoading;
 }
 
-void SlotPool::release(int32_t slot) {
-  marks_[slot] = 0;
-  free_.push_back(slot);
+void SlotPool::release(const Slots& slots) {
+  for (const int32_t slot : slots) marks_[slot] = 0;
 }
 
-void SlotPool::release_all() {
-  tables_.clear();
-  ids_.clear();
-  marks_.clear();
-  free_.clear();
-}
+void SlotPool::release_all() { marks_.clear(); }
 
 // Threads that meet at a slot set the same flags; only a count can be lost.
 void SlotPool::use(const int64_t* slots, int64_t count, bool writes) {
@@ -69,7 +49,7 @@ void SlotPool::use(const int64_t* slots, int64_t count, bool writes) {
   const uint8_t max_uses = max_uses_;
   uint8_t* marks = marks_.data();
   for (int64_t i = 0; i < count; ++i) {
-    cpu::prefetch(marks + greater<int64_t>(slots[lesser(i + kAhead, count - 1)], 0));
+    host::prefetch(marks + greater<int64_t>(slots[lesser(i + kAhead, count - 1)], 0));
     if (slots[i] < 0) continue;
     const uint8_t old = __atomic_load_n(marks + slots[i], __ATOMIC_RELAXED);
     const uint8_t mark = (old | dirty) + ((old & kUses) < max_uses ? 1 : 0);
@@ -86,12 +66,11 @@ Slots SlotPool::dirty_slots() const {
   return slots;
 }
 
-std::shared_ptr<Rows> SlotPool::save(const Slots& slots) const {
-  Keys keys;
-  for (const int32_t slot : slots) keys.add(tables_[slot], ids_[slot]);
+std::shared_ptr<Rows> SlotPool::save(const Slots& slots, Keys keys) const {
   auto rows = std::make_shared<Rows>(std::move(keys), spec_.row_bytes);
   std::fill_n(rows->row(0), rows->bytes(), 0);
-  spec_.memory->save(slots, *rows);
+  spec_.memory.copy({SlotCopy::Direction::kOutOfSlots, spec_.memory.columns, slots, rows->row(0),
+                     spec_.row_bytes});
   return rows;
 }
 
@@ -121,12 +100,10 @@ void SlotPool::pin(const int64_t* slots, int64_t count) {
   }
 }
 
-Slots SlotPool::choose_victims(int64_t incoming) {
-  const auto wanted = static_cast<size_t>(
-      std::clamp<int64_t>(rows() + incoming - spec_.capacity, 0, rows() - pinned_));
+Slots SlotPool::choose_victims(size_t count) {
   Slots victims;
-  victims.reserve(wanted);
-  while (victims.size() < wanted) {
+  victims.reserve(count);
+  while (victims.size() < count) {
     hand_ = hand_ + 1 < marks_.size() ? hand_ + 1 : 0;
     uint8_t& mark = marks_[hand_];
     if ((mark & kUses) != 0) {
@@ -138,4 +115,4 @@ Slots SlotPool::choose_victims(int64_t incoming) {
   return victims;
 }
 
-}  // namespace tbe::store
+}  // namespace tbe::cache

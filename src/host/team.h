@@ -4,7 +4,7 @@
 
 #include "core/backend.h"
 
-namespace tbe::cpu {
+namespace tbe::host {
 
 // Some threads that share out tasks. No result may depend on which of them takes which.
 class Team {
@@ -43,4 +43,4 @@ class Team {
   int size_ = 1;
 };
 
-}  // namespace tbe::cpu
+}  // namespace tbe::host

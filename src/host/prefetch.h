@@ -5,7 +5,7 @@
 
 #include "core/portability.h"
 
-namespace tbe::cpu {
+namespace tbe::host {
 
 constexpr int kCacheLine = 64;
 
@@ -40,4 +40,4 @@ TBE_INLINE void prefetch_bytes(const void* address, bool starts_on_cache_line) {
   if (!starts_on_cache_line) prefetch(bytes + kBytes - 1);
 }
 
-}  // namespace tbe::cpu
+}  // namespace tbe::host

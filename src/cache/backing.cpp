@@ -1,8 +1,8 @@
-#include "store/backing.h"
+#include "cache/backing.h"
 
 #include <utility>
 
-namespace tbe::store {
+namespace tbe::cache {
 
 Backing::Backing(std::shared_ptr<RowSource> source, std::vector<Initializer> initializers)
     : source_(std::move(source)),
@@ -79,4 +79,4 @@ void Backing::work() {
   }
 }
 
-}  // namespace tbe::store
+}  // namespace tbe::cache

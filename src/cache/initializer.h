@@ -4,7 +4,7 @@
 
 #include "core/rounding.h"
 
-namespace tbe::store {
+namespace tbe::cache {
 
 // The value of a table's rows before their first update. Stores rely on it to stay as it is:
 // docs/formats.md has the formula.
@@ -31,4 +31,4 @@ struct Initializer {
   }
 };
 
-}  // namespace tbe::store
+}  // namespace tbe::cache

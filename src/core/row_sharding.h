@@ -1,0 +1,42 @@
+// Which of a table's row-wise shards holds an id, and a batch sorted by that.
+#pragma once
+
+#include "core/table.h"
+
+namespace tbe {
+
+struct RowSharding {
+  int32_t shards;
+  bool is_hashed;  // otherwise each shard has an equal block of consecutive rows
+
+  // `row` is a row of the table, or kNoRow, which goes to the first shard.
+  [[nodiscard]] TBE_INLINE int32_t shard_of(const Table& table, int64_t row) const {
+    if (row == kNoRow) return 0;
+    if (!is_hashed) return static_cast<int32_t>(row / rows_per_block(table));
+    // Sharded directories depend on this formula: docs/formats.md states it.
+    auto bits = static_cast<uint64_t>(row);
+    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebULL;
+    return static_cast<int32_t>(((bits >> 32) * shards) >> 32);
+  }
+
+  // What its shard calls that row.
+  [[nodiscard]] TBE_INLINE int64_t local_id(const Table& table, int64_t row, int64_t shard) const {
+    return is_hashed ? row : row - shard * rows_per_block(table);
+  }
+
+ private:
+  [[nodiscard]] TBE_INLINE int64_t rows_per_block(const Table& table) const {
+    return (table.rows - 1) / shards + 1;
+  }
+};
+
+// A batch's ids, shard after shard, and within a shard in the batch's order. Ids that are in no
+// bag come last, as padding.
+struct Buckets {
+  int64_t* ids;      // as their shards call them
+  int64_t* lengths;  // [shard][bag]
+  int64_t* places;   // for each id of the batch, its position in `ids`
+};
+
+}  // namespace tbe

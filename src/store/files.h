@@ -1,0 +1,24 @@
+// Changes to the file system that survive a power cut. They throw filesystem_error.
+#pragma once
+
+#include <cerrno>
+#include <filesystem>
+#include <string>
+
+#include "core/portability.h"
+
+namespace tbe::store {
+
+[[noreturn]] TBE_EXPORT void fail(const char* action, const std::filesystem::path& path,
+                                  int error = errno);
+
+// For a file or a directory.
+TBE_EXPORT void sync(const std::filesystem::path& path);
+
+// With its parents, like mkdir -p.
+TBE_EXPORT void create_durably(const std::filesystem::path& directory);
+
+// A crash leaves the old file or the new one, whole.
+TBE_EXPORT void replace_durably(const std::filesystem::path& file, const std::string& text);
+
+}  // namespace tbe::store
