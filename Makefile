@@ -138,10 +138,11 @@ dist: $(READY) ## Build an sdist, and a wheel from it, into dist/
 check-dist: ## Smoke-test the wheel of `make dist` in a new environment for each of TORCHES
 	for torch in $(TORCHES); do UV=$(UV) PYTHON=$(PYTHON) tools/check_dist.sh dist/*.whl "$$torch" || exit 1; done
 
-lint: $(READY) ## Run ruff, mypy, clang-format and clang-tidy
+lint: $(READY) ## Run ruff, mypy, import-linter, clang-format and clang-tidy
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	PYTHONPATH=python .venv/bin/lint-imports --no-cache
 	.venv/bin/clang-format --dry-run --Werror $(SOURCES)
 	$(call configure,lint,-DTBE_CUDA=OFF -DTBE_BENCHMARKS=ON)
 	git ls-files '*.cpp' '*.cu' $(NEEDS_CUEMBED) | xargs -P "$$(nproc)" -n 1 $(PYTHON) tools/tidy.py build/lint

@@ -28,7 +28,7 @@ def device_ms(phases: Callable[[Input], Iterator[Any]], inputs: Sequence[Input])
     """
     marks = []
     for _ in range(_ROUNDS):
-        torch.cuda._sleep(_HEAD_START_CYCLES * len(inputs))
+        torch.cuda._sleep(_HEAD_START_CYCLES * len(inputs))  # noqa: SLF001, as it has no public name
         marks += [[_now(), *(_now() for _ in phases(each))] for each in inputs]
         torch.cuda.synchronize()
     times = [[a.elapsed_time(b) for a, b in pairwise(each)] for each in marks[len(inputs) :]]

@@ -4,22 +4,22 @@ import importlib as _importlib
 import typing as _typing
 
 from . import optim, torchrec
-from ._cache import CacheStats
-from ._enums import (
+from ._config.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
     ComputeDevice,
     EmbeddingLocation,
-    OptimType,
     PoolingMode,
     SparseType,
     WeightDecayMode,
 )
-from ._inputs import pack_bags
-from ._library import build_info
-from ._module import TableBatchedEmbeddingBags
-from ._optimizer import GlobalWeightDecayDefinition
-from ._split_state import SplitState
+from ._config.optim_type import OptimType
+from ._config.optimizer import GlobalWeightDecayDefinition
+from ._config.split_state import SplitState
+from ._interop.pack_bags import pack_bags
+from ._modules.table_batched import TableBatchedEmbeddingBags
+from ._ops import build_info
+from ._storage.cache import CacheStats
 
 if _typing.TYPE_CHECKING:
     from . import distributed as distributed

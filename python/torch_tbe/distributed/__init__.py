@@ -1,15 +1,15 @@
 """Tables spread over the ranks of ``torch.distributed``. docs/distributed.md describes them."""
 
-from ._checkpoint import load_checkpoint, save_checkpoint
+from .._config.table import Table
+from ._checkpoint.save_and_load import load_checkpoint, save_checkpoint
+from ._checkpoint.unsharded import load_unsharded
 from ._module import ShardedEmbeddingBags
-from ._optimizers import ShardedSparseOptimizer
-from ._placements import ColumnWise, Replicated, RowWise, TableWise
-from ._plan import ShardingPlan
-from ._planner import make_plan
-from ._shards import LocalShard
-from ._step import Embeddings
-from ._table import Table
-from ._unsharded import load_unsharded
+from ._planning.placements import ColumnWise, Replicated, RowWise, TableWise
+from ._planning.plan import ShardingPlan
+from ._planning.planner import make_plan
+from ._shards.shards import LocalShard
+from ._shards.step import Embeddings
+from ._sparse_optimizer import ShardedSparseOptimizer
 
 __all__ = [
     "ColumnWise",

@@ -9,33 +9,63 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from .. import _checks, _parameters
-from .._jagged import is_keyed_jagged, restore_duplicates
-from .._lookups import effect_of
-from .._optimizer import MAX_STEP
-from .._wrappers import KnowsItsWrappers
-from ..optim import CombinedOptimizer
-from . import _pretrained, _state_dict
-from ._batch import BatchReader, Feature
-from ._memory import MemoryShards
-from ._memory_move import MemoryMove
-from ._optimizers import ShardsOptimizer
-from ._placements import Placement
-from ._plan import ShardingPlan, read_plan
-from ._planner import complete_plan
+from .._config import checks
+from .._config.optimizer import MAX_STEP
+from .._config.table import Table, features_of
+from .._interop.jagged import is_keyed_jagged, restore_duplicates
+from .._interop.wrappers import KnowsItsWrappers
+from .._modules.moves import effect_of
+from .._tables import parameters
+from .._tables.transaction import Transaction
+from ..optim import CombinedOptimizer, KeyValueEmbeddingFusedOptimizer
+from ._exchange.batch import BatchReader, Feature
+from ._planning.groups import read_tables
+from ._planning.placements import Placement
+from ._planning.plan import ShardingPlan, read_plan
+from ._planning.planner import complete_plan
 from ._ranks import Ranks
-from ._shards import PIECE_BYTES, LocalShard, Shards
-from ._step import Embeddings, Stepper
-from ._stored import open_stored
-from ._stored_move import StoredMove
-from ._table import Table, features_of, read_tables
+from ._shards import pretrained
+from ._shards import state_dict as sharded_state_dict
+from ._shards.memory import MemoryShards
+from ._shards.memory_move import MemoryMove
+from ._shards.optimizers import ShardsOptimizer
+from ._shards.shards import LocalShard, Shards
+from ._shards.step import Embeddings, ShardedLookup
+from ._shards.stored import open_stored
+from ._shards.stored_move import StoredMove
+from ._values import PIECE_BYTES
 
 
 class ShardedEmbeddingBags(KnowsItsWrappers):
     """Tables spread over ranks. Every rank feeds its own batch and gets its own output.
 
-    All ranks make the same calls in the same order. docs/distributed.md describes the arguments.
-    The shards are neither parameters nor buffers, so DDP leaves them alone.
+    All ranks make the same calls in the same order. The shards are neither parameters nor buffers,
+    so DDP leaves them alone. Without ``init_process_group``, a process is a world of one.
+
+    Args:
+        tables: Their features, in order, make up the batch and the output.
+        fused_params: Arguments of ``TableBatchedEmbeddingBags`` for precision, bounds and the
+            optimizer. With ``ssd_storage_directory`` or ``backend_type``, tables are stored, and
+            take the arguments of ``SSDTableBatchedEmbeddingBags`` too.
+        plan: Placements of some or all tables, by name. The planner places the others.
+        process_group: The ranks to spread over; by default, all.
+        device: ``cpu`` or ``cuda``. The module cannot move later.
+        gradient_division: Divides the tables' gradient by the number of ranks, as DDP does.
+
+    Shape:
+        - Input: ``indices`` of shape ``[ids]`` and ``offsets`` of shape ``[features * bags + 1]``.
+          Ranks may differ in both.
+        - Output: ``[bags, sum of the features' dims]``; with sequence tables, ``Embeddings``.
+
+    Example:
+        >>> from torch_tbe import pack_bags
+        >>> from torch_tbe.distributed import RowWise, ShardedEmbeddingBags, Table
+        >>> tables = [Table("user", 1000, 16), Table("item", 500, 8)]
+        >>> bags = ShardedEmbeddingBags(tables, {"learning_rate": 0.1}, plan={"user": RowWise()})
+        >>> output = bags(*pack_bags([[7, 42], [[3, 11], []]]))
+        >>> output.shape
+        torch.Size([2, 24])
+        >>> output.sum().backward()  # updates the rows, wherever they lie
     """
 
     def __init__(
@@ -61,15 +91,17 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         self._require_same_plan(self._plan)
         seed = ranks.gather_values(int(torch.randint(MAX_STEP, (1,), device="cpu")))[0]
 
+        # These two lists are for this package, and are no public names.
         with ranks.together():
-            self._in_memory = [
+            self.memory_shards = [
                 MemoryShards(group, [self._plan[name] for name in group.names], ranks, seed)
                 for group in groups
                 if not group.on_ssd
             ]
-        self._on_ssd = open_stored([g for g in groups if g.on_ssd], self._plan, ranks, seed)
-        self._groups: list[Shards] = [*self._in_memory, *self._on_ssd]
-        self._move(self._plan, PIECE_BYTES)  # a directory may be of another plan
+        self.stored_shards = open_stored([g for g in groups if g.on_ssd], self._plan, ranks, seed)
+        self._groups: list[Shards] = [*self.memory_shards, *self.stored_shards]
+        with Transaction() as transaction:  # a directory may be of another plan
+            self._prepare_move(self._plan, PIECE_BYTES, transaction)
         self._places = {n: (g, t) for g in self._groups for t, n in enumerate(g.group.names)}
         self._features = [Feature(name, table) for table in tables for name in features_of(table)]
         self._output_dtype = groups[0].options.output_dtype
@@ -77,12 +109,13 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             self._features, groups[0].options.bounds_check_mode, ranks.device
         )
         self._gradient_factor = 1 / ranks.size if gradient_division else 1.0
-        self._stepper = Stepper(self._groups, self._features, ranks, self._gradient_factor)
+        self._lookup = ShardedLookup(self._groups, self._features, ranks, self._gradient_factor)
         self._fused_optimizer: CombinedOptimizer | None = None
-        # Autograd calls a backward only on the way to something that requires a gradient.
         self.placeholder_autograd_tensor = nn.Parameter(torch.empty(0, device=ranks.device))
-        _parameters.give_role(self.placeholder_autograd_tensor, _parameters.ANCHOR)
-        if pending := [shards.pending for shards in self._in_memory if shards.pending is not None]:
+        parameters.give_role(self.placeholder_autograd_tensor, parameters.ANCHOR)
+        if pending := [
+            shards.pending for shards in self.memory_shards if shards.pending is not None
+        ]:
             self.pending_gradients = nn.ModuleList(pending)
 
     def forward(
@@ -94,11 +127,21 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         *,
         batch_size_per_feature: Sequence[int] | None = None,
     ) -> Tensor | Embeddings:
-        """Looks up this rank's batch. The output's backward updates the tables on all ranks."""
+        """Looks up this rank's batch. The output's backward updates the tables on all ranks.
+
+        Args:
+            indices, offsets, per_sample_weights, feature_requires_grad: As for
+                ``TableBatchedEmbeddingBags``. A ``KeyedJaggedTensor`` must have ``feature_names``
+                as its keys.
+            batch_size_per_feature: Each feature's number of bags, if they differ.
+
+        Shape:
+            As the class describes it. With ``batch_size_per_feature``, the pooled output is flat.
+        """
         sizes = batch_size_per_feature
         inputs = indices, offsets, per_sample_weights, feature_requires_grad, sizes
         anchor = self.placeholder_autograd_tensor
-        output = self._stepper.run(self._reader, inputs, anchor, self._output_dtype)
+        output = self._lookup.run(self._reader, inputs, anchor, self._output_dtype, self.training)
         if not is_keyed_jagged(indices):
             return output
         if isinstance(output, Embeddings):
@@ -107,6 +150,7 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
 
     @property
     def plan(self) -> ShardingPlan:
+        """Where each table lies now."""
         return self._plan
 
     @property
@@ -124,8 +168,15 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         """An optimizer for each group of tables with equal fused parameters."""
         if self._fused_optimizer is None:
             optimizers = [
-                *(ShardsOptimizer(shards) for shards in self._in_memory if shards._is_fused),
-                *(shards.module.fused_optimizer for shards in self._on_ssd),
+                *(
+                    ShardsOptimizer(shards)
+                    for shards in self.memory_shards
+                    if shards.pending is None
+                ),
+                *(
+                    KeyValueEmbeddingFusedOptimizer(shards.table_set)
+                    for shards in self.stored_shards
+                ),
             ]
             if not optimizers:
                 raise ValueError("the tables' optimizer is NONE; use a ShardedSparseOptimizer")
@@ -133,33 +184,40 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         return self._fused_optimizer
 
     def reshard(self, plan: Mapping[str, Placement], *, piece_bytes: int = PIECE_BYTES) -> None:
-        """Moves the tables that ``plan`` names, with their states. Call it between batches.
+        """Moves tables with their states, between two batches. After an error, the old plan holds.
 
-        A rank sends and receives at most ``piece_bytes`` at once. After an error, the old plan
-        holds.
+        Args:
+            plan: New placements, by the table's name. The other tables stay.
+            piece_bytes: The most that a rank sends or receives at once.
         """
         ranks, groups = self._ranks, [shards.group for shards in self._groups]
         with ranks.together():
             new = {**self._plan, **read_plan(plan, groups, ranks.size)}
-            limit = _checks.integer(piece_bytes, "piece_bytes", 1, 2**40)
-            if any(shards.has_gradient() for shards in self._in_memory):
+            limit = checks.integer(piece_bytes, "piece_bytes", 1, 2**40)
+            if any(shards.has_gradient() for shards in self.memory_shards):
                 raise ValueError("the tables have a gradient; reshard after the optimizer's step")
         self._require_same_plan(new, f"piece_bytes={limit}")
         if new == dict(self._plan):
             return
-        self._move(new, limit)
-        self._plan = ShardingPlan(new, groups, ranks.size)
-        self._stepper.is_current = False
-        self._stepper = Stepper(self._groups, self._features, ranks, self._gradient_factor)
+        with Transaction() as transaction:
+            self._prepare_move(new, limit, transaction)
+            transaction.on_commit(self._follow, ShardingPlan(new, groups, ranks.size))
 
-    def _move(self, plan: Mapping[str, Placement], piece_bytes: int) -> None:
+    def _prepare_move(
+        self, plan: Mapping[str, Placement], piece_bytes: int, transaction: Transaction
+    ) -> None:
         with self._ranks.together():
-            in_memory = MemoryMove(self._in_memory, plan, self._ranks, piece_bytes)
-        on_ssd = StoredMove(self._on_ssd, plan, self._ranks, piece_bytes)
-        in_memory.run()
-        on_ssd.run()  # last, since it ends by recording the new plan on disk
-        in_memory.commit()
-        on_ssd.commit()
+            in_memory = MemoryMove(self.memory_shards, plan, self._ranks, piece_bytes)
+        in_memory.prepare(transaction)
+        # SSD tables come last, since they end by recording the new plan on disk.
+        StoredMove(self.stored_shards, plan, self._ranks, piece_bytes).prepare(transaction)
+
+    def _follow(self, plan: ShardingPlan) -> None:
+        self._plan = plan
+        self._lookup.retire()
+        self._lookup = ShardedLookup(
+            self._groups, self._features, self._ranks, self._gradient_factor
+        )
 
     def _require_same_plan(self, plan: Mapping[str, Placement], *more: str) -> None:
         self._ranks.require_same("the plan", [*(f"{n!r}: {at}" for n, at in plan.items()), *more])
@@ -170,28 +228,45 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         return self._places[table]
 
     def local_shard(self, table: str) -> LocalShard | None:
-        """Views of what this rank holds of a table, if anything."""
+        """Views of what this rank holds of a table, if anything.
+
+        Args:
+            table: Its name.
+        """
         shards, position = self._place(table)
         return shards.local_shard(position)
 
     def load_pretrained(self, table: str, vectors: Any, ids: Tensor | None = None) -> None:
-        """Sets all rows, or those of ``ids``. Every rank is given the same, and keeps its part.
+        """Sets a table's weights. Every rank is given the same, and keeps its part.
 
-        ``vectors`` is read in slices, so it may be a tensor or an array that maps a file.
+        Args:
+            table: Its name.
+            vectors: A tensor or array with a row for each id. It is read in slices, so it may map
+                a file.
+            ids: The rows to set, as int64; by default, all.
         """
         with self._ranks.together():
-            _pretrained.check_vectors(*self._place(table), vectors, ids)
+            pretrained.check_vectors(*self._place(table), vectors, ids)
         with self._ranks.together():
-            _pretrained.load_vectors(*self._place(table), vectors, ids)
+            pretrained.load_vectors(*self._place(table), vectors, ids)
 
     def freeze(self, tables: Iterable[str] | None = None) -> None:
-        """Stops training the tables with these names; by default, all."""
+        """Stops training some tables.
+
+        Args:
+            tables: Their names; by default, all.
+        """
         for shards, positions in self._choose(tables):
-            shards.module.freeze(positions)
+            shards.table_set.freeze(positions)
 
     def unfreeze(self, tables: Iterable[str] | None = None) -> None:
+        """Trains frozen tables again.
+
+        Args:
+            tables: Their names; by default, all.
+        """
         for shards, positions in self._choose(tables):
-            shards.module.unfreeze(positions)
+            shards.table_set.unfreeze(positions)
 
     def _choose(self, tables: Iterable[str] | None) -> list[tuple[Shards, list[int]]]:
         names = self._plan if tables is None else [tables] if isinstance(tables, str) else tables
@@ -200,33 +275,33 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
 
     @property
     def frozen_tables(self) -> list[str]:
+        """The names of the frozen tables."""
         places = [(name, *self._places[name]) for name in self._plan]
-        return [name for name, shards, table in places if table not in shards.module._trainable]
+        return [name for name, shards, table in places if table in shards.table_set.frozen]
 
     def apply_pending_weight_decay(self) -> None:
         """Stores every row with the global weight decay that it is owed."""
         for shards in self._groups:
-            shards.module.apply_pending_weight_decay()
+            shards.table_set.pay_decay(range(len(shards.placements)))
 
     def flush(self) -> None:
         """Commits the SSD tables on every rank."""
         with self._ranks.together():
-            for shards in self._on_ssd:
-                shards.module.flush()
+            for shards in self.stored_shards:
+                shards.storage.flush()
 
     def close(self, flush: bool = True) -> None:
-        """Frees this rank's SSD directories. Without ``flush``, the last flush is what remains."""
-        with contextlib.ExitStack() as even_if_one_fails:
-            for shards in self._on_ssd:
-                even_if_one_fails.callback(shards.module.close, flush)
+        """Frees this rank's SSD directories.
 
-    def train(self, mode: bool = True) -> "ShardedEmbeddingBags":
-        for shards in self._groups:
-            shards.module.train(mode)
-        return super().train(mode)
+        Args:
+            flush: If false, they keep the last flush.
+        """
+        with contextlib.ExitStack() as even_if_one_fails:
+            for shards in self.stored_shards:
+                even_if_one_fails.callback(shards.storage.close, flush)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for shards in self._in_memory:
+        for shards in self.memory_shards:
             shards.drop_gradient()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -244,20 +319,20 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
     # Every key of the state dict is an attribute, as torch.distributed.checkpoint expects.
     @property
     def _format_version(self) -> Tensor:
-        return _state_dict.version_entry()
+        return sharded_state_dict.version_entry()
 
     @property
-    def embedding_bags(self) -> _state_dict.TableAttributes:
-        return _state_dict.TableAttributes(self._places)
+    def embedding_bags(self) -> sharded_state_dict.TableAttributes:
+        return sharded_state_dict.TableAttributes(self._places)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + _state_dict.VERSION_KEY] = self._format_version
+        destination[prefix + sharded_state_dict.VERSION_KEY] = self._format_version
         for name in self._plan:
-            for key, entry in _state_dict.table_entries(*self._places[name]).items():
-                destination[f"{prefix}{_state_dict.TABLES_KEY}.{name}.{key}"] = entry
+            for key, entry in sharded_state_dict.table_entries(*self._places[name]).items():
+                destination[f"{prefix}{sharded_state_dict.TABLES_KEY}.{name}.{key}"] = entry
 
     def _load_from_state_dict(
         self,
@@ -269,23 +344,27 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        own = _state_dict.own_entries(state_dict, prefix)
+        own = sharded_state_dict.own_entries(state_dict, prefix)
         rest = {key: value for key, value in state_dict.items() if key[len(prefix) :] not in own}
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         if not own:
-            missing_keys += [prefix + key for key in _state_dict.own_entries(self.state_dict(), "")]
+            missing_keys += [
+                prefix + key for key in sharded_state_dict.own_entries(self.state_dict(), "")
+            ]
             return
         try:
-            commit, unexpected = _state_dict.prepare_load(self._groups, own)
+            unexpected = sharded_state_dict.prepare_load(
+                self._groups, own, transaction := Transaction()
+            )
         except ValueError as error:
             error_msgs.append(f"{prefix.removesuffix('.') or type(self).__name__}: {error}")
             return
         unexpected_keys += [prefix + key for key in unexpected]
-        commit()
+        transaction.commit()
 
-    def _averaged_by(self, wrapper: AveragedModel) -> None:
+    def on_averaged(self, wrapper: AveragedModel) -> None:
         raise ValueError(
             "AveragedModel is not supported with sharded tables, which it would never update; "
             "give it only the model's dense part"

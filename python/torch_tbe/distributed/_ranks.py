@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._layout import allocate
+from .._ops import allocate
 
 
 class Ranks:
@@ -108,9 +108,10 @@ class Ranks:
         return allocate("a message", shape, dtype, self.device)
 
     def scratch(self, sizes: Sequence[int]) -> Tensor:
-        """Room for floats, which is used again once the caller has dropped this very tensor.
+        """Room for a message of floats, in parts of these sizes.
 
-        Fresh host pages cost as much as a copy.
+        On the host, fresh pages cost as much as a copy. So the memory is used again once the caller
+        has dropped this very tensor.
         """
         size = sum(sizes)
         if self.device.type != "cpu":

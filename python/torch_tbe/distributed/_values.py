@@ -1,29 +1,28 @@
-"""Entries of a sharded state dict: tensors that ``torch.distributed.checkpoint`` can reshard."""
+"""Entries of a sharded state dict: tensors that ``torch.distributed.checkpoint`` can reshard.
+
+Saved dicts name ``ShardedValues`` by the path of this file, so it must stay here.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..optim._fused import require_like
-from ..ssd._rows import StoredRows
-from . import _shards
+from .._torch_internals import make_wrapper_subclass, no_torch_function
+from ..optim._base import require_like
 
-if TYPE_CHECKING:
-    from ._stored import StoredShards
-
-ID_BYTES = 8
-_HOST = torch.device("cpu")
+# The most bytes that a reshard, a checkpoint or a load handles at once.
+PIECE_BYTES = 64 << 20
 
 
 class Placeholder(Tensor):
     """Has the shape of a whole table's values, but not the values."""
 
-    shards: Any = None  # that it is an entry of
+    shards: Any = None  # the Shards whose state dict has this entry
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -65,7 +64,7 @@ class Placeholder(Tensor):
         ]
 
     def rows_per_chunk(self, shape: Sequence[int]) -> int:
-        return max(_shards.PIECE_BYTES // (math.prod(shape[1:]) * self.dtype.itemsize), 1)
+        return max(PIECE_BYTES // (math.prod(shape[1:]) * self.dtype.itemsize), 1)
 
 
 class ShardedValues(Placeholder):
@@ -74,10 +73,10 @@ class ShardedValues(Placeholder):
     local: Tensor
     corner: list[int]
     origin: object = None  # equal for entries that are views of the same values
-    summarises: tuple[range, int] | None = None  # for a per-row state: its columns, and the dim
+    summarises: tuple[range, int] | None = None  # Set for a per-row state: its columns and the dim.
 
     def __new__(cls, shape: Sequence[int], local: Tensor, corner: list[int]) -> "ShardedValues":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        self = make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
         self.local, self.corner = local, corner
         return self
 
@@ -115,87 +114,6 @@ class ShardedValues(Placeholder):
 
 
 torch.serialization.add_safe_globals([ShardedValues])
-
-
-class StoredValues(Placeholder):
-    """Stands for an SSD table's rows, so that nothing can save the state dict and miss them."""
-
-    shards: "StoredShards"
-    table: int
-    comes_from_checkpoint = False
-    _made_at: tuple[int, int]
-
-    def __new__(cls, shards: "StoredShards", table: int) -> "StoredValues":
-        self = Tensor._make_wrapper_subclass(cls, [0], dtype=torch.uint8, device=_HOST)
-        self.shards, self.table = shards, table
-        self._made_at = shards.module.get_optimizer_step(), shards.module._rows.edits
-        return self
-
-    def _refuse(self, *_: object) -> Any:
-        name = self.shards.group.tables[self.table].name
-        raise TypeError(f"the SSD table {name!r} needs save_checkpoint() and load_checkpoint()")
-
-    __reduce_ex__ = __deepcopy__ = __create_write_items__ = __create_chunk_list__ = _refuse
-
-    def require_current(self, label: str, saved: object) -> None:
-        is_own = isinstance(saved, StoredValues) and saved.shards is self.shards
-        if not (is_own and (saved.comes_from_checkpoint or saved._made_at == self._made_at)):  # type: ignore[attr-defined]
-            raise ValueError(f"{label} holds no rows; SSD tables need load_checkpoint()")
-
-    def for_saving(self) -> "_Records":
-        """Collective."""
-        ranks, rows = self.shards.ranks, self.shards.module._rows
-        with ranks.together():
-            rows.require_complete()
-            count = sum(map(len, self.shards.own_ids(self.table)))
-        counts = ranks.gather_counts([count])[:, 0].tolist()
-        shape = [sum(counts), ID_BYTES + rows.layout(self.table).bytes]
-        records = Tensor._make_wrapper_subclass(_Records, shape, dtype=torch.uint8, device=_HOST)
-        records.own = range(sum(counts[: ranks.rank]), sum(counts[: ranks.rank + 1]))
-        records.pieces = self._pieces()
-        records.rest = torch.empty(0, shape[1], dtype=torch.uint8, device="cpu")
-        return records
-
-    def _pieces(self) -> Iterator[Tensor]:
-        rows = self.shards.module._rows
-        return (read_records(rows, self.table, ids) for ids in self.shards.own_ids(self.table))
-
-
-class _Records(Placeholder):
-    """An SSD table's records, read as they are written. Their order has no meaning."""
-
-    own: range
-    pieces: Iterator[Tensor]
-    rest: Tensor
-
-    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
-        return self.write_items(
-            fqn, self.chunks([self.own.start, 0], [len(self.own), self.shape[1]])
-        )
-
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
-        count = min(self.rows_per_chunk(self.shape), self.own.stop - index.offset[0])
-        pieces = [self.rest]
-        while sum(map(len, pieces)) < count:
-            pieces.append(next(self.pieces))
-        records = torch.cat(pieces) if len(pieces) > 1 else self.rest
-        self.rest = records[count:]
-        return records[:count]
-
-
-def read_records(rows: StoredRows, table: int, ids: Tensor) -> Tensor:
-    """A record is the bytes of an id, followed by those of its stored row."""
-    return torch.cat([ids[:, None].view(torch.uint8), rows.read(table, ids)], 1)
-
-
-def record_ids(records: Tensor) -> Tensor:
-    ids = records.new_empty((len(records), 1), dtype=torch.int64)
-    ids.view(torch.uint8).copy_(records[:, :ID_BYTES])
-    return ids[:, 0]
-
-
-def write_records(rows: StoredRows, table: int, records: Tensor) -> None:
-    rows.write(table, record_ids(records), records[:, ID_BYTES:])
 
 
 def merge_column_shards(states: Tensor, widths: Sequence[int]) -> Tensor:

@@ -1,6 +1,6 @@
 """Optimizers for table-batched embeddings. docs/optimizers.md describes them."""
 
-from .._parameters import dense_parameters
+from .._tables.parameters import dense_parameters
 from ._combined import CombinedOptimizer
 from ._fused import EmbeddingFusedOptimizer, KeyValueEmbeddingFusedOptimizer
 from ._sparse_optimizer import SparseOptimizer

@@ -1,38 +1,36 @@
 """The bases of this package's optimizers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
-Commit = Callable[[], None]
+from .._tables.transaction import Transaction
 
 
 class CheckedOptimizer(torch.optim.Optimizer):
     """Checks all of a state dict before it loads any of it."""
 
-    def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
-        """Raises ValueError unless ``saved`` fits. Only the function returned changes anything."""
+    def _prepare_load(self, saved: Mapping[str, Any], transaction: Transaction) -> None:
+        """Raises ValueError unless ``saved`` fits. It leaves every change to the transaction."""
         raise NotImplementedError
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in place. A dict that does not fit raises before any table's state changes."""
-        self._prepare_load_with_hooks(state_dict)()
+        with Transaction() as transaction:
+            self.prepare_load(state_dict, transaction)
 
-    def _prepare_load_with_hooks(self, saved: dict[str, Any]) -> Commit:
+    def prepare_load(self, saved: dict[str, Any], transaction: Transaction) -> None:
+        """``load_state_dict`` as a part of a larger load. It is for this package's own use."""
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             saved = before(self, saved) or saved
         try:
-            commit = self._prepare_load(saved)
+            self._prepare_load(saved, transaction)
         except (AttributeError, IndexError, KeyError, TypeError) as error:
             raise ValueError(f"the state dict is no {type(self).__name__}'s: {error!r}") from error
-
-        def load() -> None:
-            commit()
-            for after in self._optimizer_load_state_dict_post_hooks.values():
-                after(self)
-
-        return load
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            transaction.on_commit(after, self)
 
 
 class OptimizerView(CheckedOptimizer):
@@ -78,6 +76,23 @@ def refuse_grad_scaler() -> NoReturn:
         "scaled gradient; use bfloat16 without a scaler, or optimizer=OptimType.NONE with a "
         "SparseOptimizer"
     )
+
+
+def ask_about_grad_scaler(optimizers: Iterable[object]) -> bool:
+    """A GradScaler reads this attribute before it steps. An optimizer that refuses one raises."""
+    for optimizer in optimizers:
+        getattr(optimizer, "_step_supports_amp_scaling", None)
+    return False
+
+
+def require_like(label: str, own: Tensor, saved: object) -> None:
+    if not isinstance(saved, Tensor) or saved.is_meta or saved.layout != torch.strided:
+        raise ValueError(f"{label} is not a dense tensor with data")
+    if saved.shape != own.shape or saved.is_floating_point() != own.is_floating_point():
+        raise ValueError(
+            f"{label} is {saved.dtype} of shape {list(saved.shape)} in the state dict, but "
+            f"{own.dtype} of shape {list(own.shape)} in the module"
+        )
 
 
 def require_header(saved: Mapping[str, Any], header: Mapping[str, Any]) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._base import CheckedOptimizer, Commit, OptimizerView, require_header
+from .._tables.transaction import Transaction
+from ._base import CheckedOptimizer, OptimizerView, ask_about_grad_scaler, require_header
 
 FORMAT_VERSION = 1
 
@@ -16,13 +17,24 @@ Keyed = tuple[str | None, Optimizer]
 class CombinedOptimizer(OptimizerView):
     """Steps, saves and loads fused and dense optimizers together.
 
-    Each of ``optims`` is an optimizer or a pair ``(key, optimizer)``. An optimizer that has a key
-    already keeps it, however deeply it is nested; the pair's key goes to those that have none.
+    Args:
+        optims: Optimizers, and pairs ``(key, optimizer)``. An optimizer that has a key already
+            keeps it, however deeply it is nested; the pair's key goes to those that have none.
+
+    Example:
+        >>> import torch
+        >>> from torch_tbe import TableBatchedEmbeddingBags
+        >>> from torch_tbe.optim import CombinedOptimizer
+        >>> tables = TableBatchedEmbeddingBags([(1000, 16)], optimizer_key="tables")
+        >>> dense = torch.optim.Adam(torch.nn.Linear(16, 1).parameters())
+        >>> CombinedOptimizer([tables.fused_optimizer, ("dense", dense)]).optimizer_keys
+        ['tables', 'dense']
     """
 
     def __init__(self, optims: Iterable[Optimizer | Keyed]) -> None:
         super().__init__()
-        self._members = [_read_member(position, each) for position, each in enumerate(optims)]
+        # As they were given, where ``optimizers`` flattens them. It is no public name.
+        self.members = [_read_member(position, each) for position, each in enumerate(optims)]
         leaves = [optimizer for _, optimizer in self.optimizers]
         if len(set(leaves)) < len(leaves):
             raise ValueError("optims holds one optimizer twice, which would step it twice")
@@ -35,7 +47,7 @@ class CombinedOptimizer(OptimizerView):
     def optimizers(self) -> list[Keyed]:
         """The key and the optimizer of each one joined, with nested ones in their place."""
         result: list[Keyed] = []
-        for given, member in self._members:
+        for given, member in self.members:
             if isinstance(member, CombinedOptimizer):
                 inner = member.optimizers
             else:
@@ -49,7 +61,11 @@ class CombinedOptimizer(OptimizerView):
         return list(dict.fromkeys(key for key, _ in self.optimizers))
 
     def by_key(self, key: str | None) -> Optimizer:
-        """The optimizer with this key or, if there are several, a combination of them."""
+        """The optimizer with a key or, if there are several, a combination of them.
+
+        Args:
+            key: One of ``optimizer_keys``.
+        """
         chosen = [keyed for keyed in self.optimizers if keyed[0] == key]
         if not chosen:
             raise ValueError(f"no optimizer has the key {key!r}; known are {self.optimizer_keys}")
@@ -57,11 +73,12 @@ class CombinedOptimizer(OptimizerView):
 
     @property
     def param_groups(self) -> list[Any]:  # type: ignore[override]
-        return [group for _, member in self._members for group in member.param_groups]
+        """The groups of all members."""
+        return [group for _, member in self.members for group in member.param_groups]
 
     @property
     def state(self) -> dict[Any, Any]:  # type: ignore[override]
-        """A parameter name that an earlier optimizer has gets this one's position in front."""
+        """The states of all members. A name that is taken gets its member's position in front."""
         result: dict[Any, Any] = {}
         for position, (_, optimizer) in enumerate(self.optimizers):
             for name, state in optimizer.state.items():
@@ -70,17 +87,14 @@ class CombinedOptimizer(OptimizerView):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """A GradScaler asks this before it steps, so the members that refuse one can raise."""
-        for _, member in self._members:
-            getattr(member, "_step_supports_amp_scaling", None)
-        return False
+        return ask_about_grad_scaler(member for _, member in self.members)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for _, member in self._members:
+        for _, member in self.members:
             member.zero_grad(set_to_none)
 
     def _step(self) -> None:
-        for _, member in self._members:
+        for _, member in self.members:
             member.step()
 
     def _header(self) -> dict[str, Any]:
@@ -88,20 +102,14 @@ class CombinedOptimizer(OptimizerView):
         return {"format_version": FORMAT_VERSION, "optimizer_keys": keys}
 
     def _save(self) -> dict[str, Any]:
-        return self._header() | {"optimizers": [save_optimizer(m) for _, m in self._members]}
+        return self._header() | {"optimizers": [save_optimizer(m) for _, m in self.members]}
 
-    def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
+    def _prepare_load(self, saved: Mapping[str, Any], transaction: Transaction) -> None:
         require_header(saved, self._header())
-        if len(saved["optimizers"]) != len(self._members):
+        if len(saved["optimizers"]) != len(self.members):
             raise ValueError("the state dict's optimizers are nested in another way")
-        pairs = zip(self._members, saved["optimizers"], strict=True)
-        commits = [prepare_optimizer_load(member, entry) for (_, member), entry in pairs]
-
-        def commit() -> None:
-            for each in commits:
-                each()
-
-        return commit
+        for (_, member), entry in zip(self.members, saved["optimizers"], strict=True):
+            prepare_optimizer_load(member, entry, transaction)
 
     def __repr__(self) -> str:
         lines = [f"  {key!r}: {type(optimizer).__name__}" for key, optimizer in self.optimizers]
@@ -120,8 +128,9 @@ def _read_member(position: int, given: object) -> Keyed:
 def save_optimizer(optimizer: Optimizer) -> Any:
     """Its state dict, in a form that ``torch.distributed.checkpoint`` restores in full.
 
-    That loads only entries which exist, and torch's optimizers have none before their first step.
-    A tuple, though, it stores whole. Parameters that are sharded themselves cannot take that way.
+    That library loads only the entries that exist already, and torch's optimizers have none before
+    their first step. It stores a tuple whole, so the dict is put in one, unless the parameters are
+    sharded and each rank must save its own part.
     """
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     is_plain = all(type(parameter) in (Tensor, nn.Parameter) for parameter in parameters)
@@ -129,11 +138,12 @@ def save_optimizer(optimizer: Optimizer) -> Any:
     return (saved,) if is_plain and not isinstance(optimizer, OptimizerView) else saved
 
 
-def prepare_optimizer_load(optimizer: Optimizer, entry: Any) -> Commit:
-    """Checks what ``save_optimizer`` gave, and returns the function that loads it."""
+def prepare_optimizer_load(optimizer: Optimizer, entry: Any, transaction: Transaction) -> None:
+    """Checks what ``save_optimizer`` gave, and has the transaction load it."""
     saved = entry[0] if isinstance(entry, tuple) else entry
     if isinstance(optimizer, CheckedOptimizer):
-        return optimizer._prepare_load_with_hooks(saved)
+        optimizer.prepare_load(saved, transaction)
+        return
     if "param_groups" in saved:
         found, own = (
             [len(group["params"]) for group in groups]
@@ -144,4 +154,4 @@ def prepare_optimizer_load(optimizer: Optimizer, entry: Any) -> Commit:
                 f"the state dict has groups of {found} parameters, but the "
                 f"{type(optimizer).__name__} of {own}"
             )
-    return lambda: optimizer.load_state_dict(saved)
+    transaction.on_commit(optimizer.load_state_dict, saved)

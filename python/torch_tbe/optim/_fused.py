@@ -1,31 +1,39 @@
-"""A module's fused optimizer as a ``torch.optim.Optimizer``."""
+"""The fused optimizer of a ``TableSet`` as a ``torch.optim.Optimizer``."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .. import _checks
-from .._enums import OptimType
-from .._layout import PREV_ITER
-from .._optimizer import MAX_STEP, learning_rate_of
-from .._tables import Tables
-from ._base import Commit, OptimizerView, read_entry, refuse_grad_scaler, require_header, spell_out
+from .._config import checks
+from .._config.optim_type import OptimType
+from .._config.optimizer import HYPER_PARAMETERS, MAX_STEP, learning_rate_of
+from .._config.quantity import PREV_ITER
+from .._storage.stored import StoredStorage
+from .._tables.table_set import HasTableSet, TableSet
+from .._tables.transaction import Transaction
+from ._base import (
+    OptimizerView,
+    read_entry,
+    refuse_grad_scaler,
+    require_header,
+    require_like,
+    spell_out,
+)
 
 FORMAT_VERSION = 1
 
 
 class _Group(MutableMapping[str, Any]):
-    """A parameter group that keeps no hyper-parameter itself: it reads and sets the module's."""
+    """A parameter group that keeps no hyper-parameter itself: it reads and sets the tables'."""
 
-    def __init__(self, module: Tables[Any]) -> None:
-        self._module = module
+    def __init__(self, tables: TableSet) -> None:
+        self._tables = tables
         self._others: dict[str, Any] = {"params": []}  # and what schedulers add
 
     def hyper_parameters(self) -> dict[str, float]:
-        return {"lr": self._module.get_learning_rate()} | self._module._config.tunable
+        return {"lr": self._tables.clock.get_rate()} | self._tables.options.config.tunable
 
     def __getitem__(self, name: str) -> Any:
         if name in self._others:
@@ -34,15 +42,16 @@ class _Group(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "lr":
-            self._module.set_learning_rate(learning_rate_of(self._others, value))
-        elif name == "betas" or name in self._module._config.values:
-            self._module.update_hyper_parameters(spell_out(name, value))
+            self._tables.set_learning_rate(learning_rate_of(self._others, value))
+        elif name == "betas" or name in HYPER_PARAMETERS:
+            self._tables.set_hyper_parameters(spell_out(name, value))
         else:
             self._others[name] = value
 
     def setdefault(self, name: str, default: Any = None) -> Any:
+        """A new scheduler notes its base rate this way."""
         if name == "initial_lr" and name not in self._others:
-            default = self._module._begin_schedule()
+            default = self._tables.clock.begin_schedule()
         return super().setdefault(name, default)
 
     def __delitem__(self, name: str) -> None:
@@ -61,44 +70,43 @@ class _Group(MutableMapping[str, Any]):
 class FusedOptimizer(OptimizerView):
     """What the fused optimizers share, wherever the rows lie."""
 
-    def __init__(self, module: Tables[Any]) -> None:
-        if not isinstance(module, Tables):
+    def __init__(self, module: HasTableSet | TableSet) -> None:
+        tables = module.table_set if isinstance(module, HasTableSet) else module
+        if not isinstance(tables, TableSet):
             raise ValueError(
                 f"{type(self).__name__} cannot take a {type(module).__name__}; "
                 "use a module's fused_optimizer"
             )
-        if module.optimizer == OptimType.NONE:
+        if tables.options.config.type == OptimType.NONE:
             raise ValueError("the module's optimizer is NONE; train it with a SparseOptimizer")
         super().__init__()
-        self._module = module
-        self._group = _Group(module)
+        self._tables = tables
+        self._group = _Group(tables)
         self.defaults |= self._group.hyper_parameters()
         if "betas" in self._group:
             self.defaults["betas"] = self._group["betas"]
-        tables = module.table_names or [f"table_{t}" for t in range(len(module.embedding_specs))]
-        self._names = [f"{name}.weight" for name in _made_distinct(tables)]
+        unnamed = [f"table_{table}" for table in range(len(tables.storage.specs))]
+        self._names = [f"{n}.weight" for n in _made_distinct(tables.options.table_names or unnamed)]
 
     @property
     def optimizer_key(self) -> str | None:
-        return self._module.optimizer_key
+        """The module's argument of that name, which schedules go by."""
+        return self._tables.options.optimizer_key
 
     @property
     def param_groups(self) -> list[Any]:  # type: ignore[override]
+        """One group, which reads and sets the module's own hyper-parameters."""
         return [self._group]
 
     @property
     def params(self) -> dict[str, Any]:
         """A view of each table's weights, by parameter name."""
-        return dict(zip(self._names, self._module.split_embedding_weights(), strict=True))
+        return dict(zip(self._names, self._tables.views(self._tables.options.weights), strict=True))
 
     @property
     def state(self) -> dict[str, dict[str, Any]]:  # type: ignore[override]
         """Views of each table's states, by parameter name and state name."""
-        states = [state.name for state in self._module._config.states]
-        return {
-            name: dict(zip(states, views, strict=True))
-            for name, views in zip(self._names, self._module.split_optimizer_states(), strict=True)
-        }
+        return dict(zip(self._names, self._tables.state_views(), strict=True))
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -117,49 +125,40 @@ class FusedOptimizer(OptimizerView):
     def _header(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
-            "optimizer": self._module.optimizer.value,
+            "optimizer": self._tables.options.config.type.value,
             "optimizer_key": self.optimizer_key,
         }
 
     def _save(self) -> dict[str, Any]:
         return self._header() | {
-            "step": self._module.get_optimizer_step(),
+            "step": self._tables.get_step(),
             "state": self._saved_state(),
             "param_groups": [dict(self._group) | {"params": list(self._names)}],
         }
 
-    def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
+    def _prepare_load(self, saved: Mapping[str, Any], transaction: Transaction) -> None:
+        tables, group = self._tables, dict(saved["param_groups"][0])
         require_header(saved, self._header())
-        group = dict(saved["param_groups"][0])
         require_header(group, {"params": self._names})
         del group["params"]
-        step = _checks.integer(saved["step"], "step", 0, MAX_STEP)
-        group = self._module._config.read_group(group)
-
-        frozen = self._module.frozen_tables
-        copies: list[tuple[Tensor, Tensor]] = []
+        step = checks.integer(saved["step"], "step", 0, MAX_STEP)
+        group = tables.options.config.read_group(group)
         for table, (name, own) in enumerate(self._saved_state().items()):
             found = saved["state"].get(name, {})
             if found.keys() != own.keys():
                 raise ValueError(
                     f"{name} has the states {list(found)} in the state dict, but needs {list(own)}"
                 )
-            pairs = {s: self._pair(f"{s} of {name}", own[s], found[s]) for s in own}
-            if table in frozen:  # loading its weights pays their decay, which is owed only once
-                pairs.pop(PREV_ITER, None)
-            copies += pairs.values()
+            for state in own:
+                target, source = self._copy_of(f"{state} of {name}", own[state], found[state])
+                # Loading a frozen table's weights pays their decay, which is owed only once.
+                if not (state == PREV_ITER.name and table in tables.frozen):
+                    transaction.copy(target, source)
+        transaction.on_commit(tables.set_step, step)
+        transaction.on_commit(self._group.update, group)
+        transaction.on_commit(tables.stop_decay, tables.frozen)
 
-        @torch.no_grad()
-        def commit() -> None:
-            for target, source in copies:
-                target.copy_(source)
-            self._module.set_optimizer_step(step)
-            self._group.update(group)
-            self._module._stop_decay(frozen)
-
-        return commit
-
-    def _pair(self, label: str, own: Any, saved: Any) -> tuple[Tensor, Tensor]:
+    def _copy_of(self, label: str, own: Any, saved: Any) -> tuple[Tensor, Tensor]:
         """The target and the source of the copy that loads one state."""
         require_like(label, own, saved)
         return own, saved
@@ -172,51 +171,58 @@ def _made_distinct(names: list[str]) -> list[str]:
     return plain if len(set(plain)) == len(plain) else numbered
 
 
-def require_like(label: str, own: Tensor, saved: object) -> None:
-    if not isinstance(saved, Tensor) or saved.is_meta or saved.layout != torch.strided:
-        raise ValueError(f"{label} is not a dense tensor with data")
-    if saved.shape != own.shape or saved.is_floating_point() != own.is_floating_point():
-        raise ValueError(
-            f"{label} is {saved.dtype} of shape {list(saved.shape)} in the state dict, but "
-            f"{own.dtype} of shape {list(own.shape)} in the module"
-        )
-
-
 class EmbeddingFusedOptimizer(FusedOptimizer):
     """The optimizer of tables in memory, reached as ``module.fused_optimizer``.
 
     Backward makes the updates, so ``step()`` does nothing. What is set in ``param_groups[0]``
-    holds from the next forward call on.
+    holds from the next forward call on, so torch's schedulers work.
+
+    Args:
+        module: A ``TableBatchedEmbeddingBags`` whose optimizer is not ``NONE``.
+
+    Example:
+        >>> from torch_tbe import TableBatchedEmbeddingBags
+        >>> tbe = TableBatchedEmbeddingBags([(1000, 16)])
+        >>> tbe.fused_optimizer.param_groups[0]["lr"] = 0.5
+        >>> tbe.get_learning_rate()
+        0.5
     """
 
-    def __init__(self, module: Tables[Tensor]) -> None:
+    def __init__(self, module: HasTableSet | TableSet) -> None:
         super().__init__(module)
-        if not isinstance(module.split_embedding_weights()[0], Tensor):
+        if isinstance(self._tables.storage, StoredStorage):
             raise ValueError("SSD tables need a KeyValueEmbeddingFusedOptimizer")
 
 
 class KeyValueEmbeddingFusedOptimizer(FusedOptimizer):
-    """The same for SSD tables. ``state`` holds lazy views.
+    """The optimizer of stored tables, reached as ``module.fused_optimizer``.
 
-    A row's states lie in the store beside its weights, and are saved with them: the state dict
-    holds only the step and the hyper-parameters.
+    It is used like an ``EmbeddingFusedOptimizer``, but ``state`` holds lazy views. A row's states
+    lie in the store beside its weights, and are saved with them: the state dict holds only the step
+    and the hyper-parameters.
+
+    Args:
+        module: An ``SSDTableBatchedEmbeddingBags``.
+
+    Example:
+        >>> from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
+        >>> tbe = SSDTableBatchedEmbeddingBags([(1000, 16)], backend_type=BackendType.DRAM)
+        >>> tbe.fused_optimizer.state["table_0.weight"]["momentum1"][7]
+        tensor(0.)
     """
 
-    _module: Any
-
-    def __init__(self, module: Tables[Any]) -> None:
+    def __init__(self, module: HasTableSet | TableSet) -> None:
         super().__init__(module)
-        if isinstance(module.split_embedding_weights()[0], Tensor):
+        if not isinstance(self._tables.storage, StoredStorage):
             raise ValueError("tables in memory need an EmbeddingFusedOptimizer")
 
     def _saved_state(self) -> dict[str, dict[str, Any]]:
         return {name: {} for name in self._names}
 
-    def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
-        commit, step = super()._prepare_load(saved), self._module.get_optimizer_step()
-        if saved["step"] != step and not self._module._rows.is_being_loaded:
+    def _prepare_load(self, saved: Mapping[str, Any], transaction: Transaction) -> None:
+        super()._prepare_load(saved, transaction)
+        if saved["step"] != (step := transaction.step_of(self._tables)):
             raise ValueError(
                 f"the state dict has step {saved['step']}, but the stored rows and their states "
                 f"are of step {step}; first load those, from a snapshot or a checkpoint"
             )
-        return commit

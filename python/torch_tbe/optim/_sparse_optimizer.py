@@ -1,22 +1,27 @@
 """The update rules as a ``torch.optim.Optimizer``, applied to sparse gradients."""
 
-import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _checks, _library
-from .._enums import OptimType, PoolingMode, SparseType, WeightDecayMode
-from .._layout import allocate, buffer_names, describe_tables
-from .._module import TableBatchedEmbeddingBags
-from .._optimizer import OptimizerConfig, learning_rate_of
-from .._options import DEFAULT_LEARNING_RATE
-from .._sparse import GradientLayout
-from .._uncompiled import uncompiled
-from .._views import keep_memory_for_views, with_own_storage
-from ._base import CheckedOptimizer, Commit, read_entry, require_header, spell_out
+from .. import _ops
+from .._config import checks
+from .._config.enums import SparseType, WeightDecayMode
+from .._config.optim_type import OptimType
+from .._config.optimizer import OptimizerConfig, learning_rate_of, read_optimizer
+from .._config.options import DEFAULT_LEARNING_RATE
+from .._config.quantity import WEIGHTS, buffer_names
+from .._storage.clock import LEARNING_RATE
+from .._storage.flat import FlatStorage
+from .._storage.views import keep_memory_for_views, with_own_storage
+from .._tables.gradient_layout import GradientLayout
+from .._tables.sparse_gradient import mark_applied, unapplied_gradient
+from .._tables.table_set import HasTableSet
+from .._tables.transaction import Transaction
+from .._torch_internals import uncompiled
+from ._base import CheckedOptimizer, read_entry, require_header, spell_out
 
 FORMAT_VERSION = 1
 
@@ -31,41 +36,9 @@ class _Group(dict[str, Any]):
         self.update(spell_out(name, value))
 
 
-class _Batch(NamedTuple):
-    """Presents gradients to the update op: a feature for each table, a bag for each row."""
-
-    trainable: set[int]
-    layouts: list[GradientLayout]
-    buffer_names: list[str]
-    tables: Tensor
-    feature_tables: Tensor
-
-
-def _describe_batch(module: TableBatchedEmbeddingBags, config: OptimizerConfig) -> _Batch:
-    specs, quantities = module.embedding_specs, [module._weights, *config.states]
-    layouts = [GradientLayout(specs, module._weights, name) for name in module._weight_parameters()]
-    names = buffer_names(quantities, specs)
-    return _Batch(
-        module._trainable,
-        layouts,
-        names,
-        describe_tables(specs, quantities, names, module._trainable),
-        torch.tensor([table for layout in layouts for table in layout.tables], device="cpu"),
-    )
-
-
-def _join(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-
-
-def read_unfused_rule(
-    optimizer: OptimType,
-    weight_decay_mode: WeightDecayMode,
-    state_dtypes: Mapping[str, object] | None,
-    accumulator: float,
-    values: Mapping[str, float],
-) -> OptimizerConfig:
-    config = OptimizerConfig(optimizer, weight_decay_mode, None, state_dtypes, accumulator, values)
+def read_unfused_rule(**arguments: Any) -> OptimizerConfig:
+    """Takes the arguments of ``read_optimizer``."""
+    config = read_optimizer(**arguments)
     if config.type == OptimType.NONE:
         raise ValueError("optimizer is NONE; it must name an update rule")
     if config.decays_globally:
@@ -76,16 +49,34 @@ def read_unfused_rule(
 
 
 class SparseOptimizer(CheckedOptimizer):
-    """Applies a fused optimizer's rule to the gradients of a module with ``OptimType.NONE``.
+    """Applies an update rule to the gradients of a module whose own optimizer is ``NONE``.
 
-    The other arguments mean what they mean to the module, whose ``stochastic_rounding`` and seed
-    apply. ``hyper_parameters`` (``eps``, ``weight_decay``, ...) and ``lr`` are in
-    ``param_groups[0]``, and may change between steps.
+    ``step()`` applies a gradient once: a second step does nothing, and the next backward starts a
+    new gradient. Clipping and stochastic rounding are set on the module.
+
+    Args:
+        module: A ``TableBatchedEmbeddingBags``, already on its device.
+        optimizer: The rule.
+        lr: The learning rate.
+        weight_decay_mode, optimizer_state_dtypes, initial_accumulator_value: As for the module,
+            but ``DECOUPLE_GLOBAL`` is refused.
+        hyper_parameters: The rule's own, ``weight_decay`` and ``max_norm``. Like ``lr``, they are
+            in ``param_groups[0]``, and may change between steps.
+
+    Example:
+        >>> from torch_tbe import OptimType, TableBatchedEmbeddingBags, pack_bags
+        >>> from torch_tbe.optim import SparseOptimizer
+        >>> tbe = TableBatchedEmbeddingBags([(1000, 2)], optimizer=OptimType.NONE)
+        >>> optimizer = SparseOptimizer(tbe, OptimType.EXACT_SGD, lr=0.5)
+        >>> tbe(*pack_bags([[7]])).sum().backward()
+        >>> optimizer.step()
+        >>> tbe.split_embedding_weights()[0][7]
+        tensor([-0.5000, -0.5000])
     """
 
     def __init__(
         self,
-        module: TableBatchedEmbeddingBags,
+        module: HasTableSet,
         optimizer: OptimType,
         lr: float = DEFAULT_LEARNING_RATE,
         *,
@@ -94,41 +85,54 @@ class SparseOptimizer(CheckedOptimizer):
         initial_accumulator_value: float = 0.0,
         **hyper_parameters: float,
     ) -> None:
-        if hasattr(module, "reshard"):
-            raise ValueError("sharded tables need torch_tbe.distributed.ShardedSparseOptimizer")
-        if module.optimizer != OptimType.NONE:
-            raise ValueError(f"the module's optimizer is {module.optimizer.name}; it must be NONE")
-        config = read_unfused_rule(
-            optimizer,
-            weight_decay_mode,
-            optimizer_state_dtypes,
-            initial_accumulator_value,
-            hyper_parameters,
+        if not isinstance(module, HasTableSet):
+            raise ValueError(
+                f"module is a {type(module).__name__}, not a TableBatchedEmbeddingBags; sharded "
+                "tables need torch_tbe.distributed.ShardedSparseOptimizer"
+            )
+        tables = self._tables = module.table_set
+        if tables.is_fused:
+            name = tables.options.config.type.name
+            raise ValueError(f"the module's optimizer is {name}; it must be NONE")
+        self._config = read_unfused_rule(
+            optimizer=optimizer,
+            weight_decay_mode=weight_decay_mode,
+            optimizer_state_dtypes=optimizer_state_dtypes,
+            initial_accumulator_value=initial_accumulator_value,
+            **hyper_parameters,
         )
-        self._module = module
-        self._config = config
-        self._batch = _describe_batch(module, config)
-        group = _Group(params=list(module._weight_parameters().values()))
-        super().__init__([group], {"lr": _checks.non_negative(lr, "lr"), **config.tunable})
+        group = _Group(params=list(self._weights().values()))
+        super().__init__([group], {"lr": checks.non_negative(lr, "lr"), **self._config.tunable})
         if "beta1" in group:
             self.defaults["betas"] = group["betas"]
         self._start_states()
+        self._describe()
+
+    def _weights(self) -> dict[str, Tensor]:
+        assert isinstance(self._tables.storage, FlatStorage)
+        return self._tables.storage.weight_parameters()
 
     def _start_states(self) -> None:
         """Gives each weight buffer the state buffers of the same placement."""
-        module = self._module
-        for name, weights in module._weight_parameters().items():
+        for name, weights in self._weights().items():
             state = self.state[weights]
             for quantity in self._config.states:
-                buffer = name.replace(module._weights.name, quantity.name)
-                size = quantity.buffer_sizes(module.embedding_specs)[buffer]
-                state[buffer] = allocate(buffer, [size], quantity.dtype, weights.device)
+                buffer = name.replace(WEIGHTS, quantity.name)
+                size = quantity.buffer_sizes(self._tables.storage.specs)[buffer]
+                state[buffer] = _ops.allocate(buffer, [size], quantity.dtype, weights.device)
                 keep_memory_for_views(state[buffer].fill_(quantity.initial_value))
-        self._first_state()["step"] = torch.zeros_like(module.iter)
+        first = self.param_groups[0]["params"][0]
+        self.state[first]["step"] = torch.zeros_like(self._tables.clock.step)
 
-    def _first_state(self) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = self.state[self.param_groups[0]["params"][0]]
-        return state
+    def _describe(self) -> None:
+        """The update sees a feature for each table, in the order of the gradients."""
+        specs, weights = self._tables.storage.specs, self._tables.options.weights
+        quantities = [weights, *self._config.states]
+        self._gradient_layouts = [GradientLayout(specs, weights, name) for name in self._weights()]
+        self._buffer_names = buffer_names(quantities, specs)
+        places = _ops.places_in_flat_buffers(specs, quantities, self._buffer_names)
+        features = [table for each in self._gradient_layouts for table in each.tables]
+        self._layout = _ops.TableLayout.of(places, features)
 
     def _state_tensors(self) -> dict[str, Tensor]:
         return {name: tensor for state in self.state.values() for name, tensor in state.items()}
@@ -143,45 +147,37 @@ class SparseOptimizer(CheckedOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if any(weights.grad is not None for weights in self.param_groups[0]["params"]):
-            self._update()
+        weights = self._weights()
+        gradients = {name: unapplied_gradient(each) for name, each in weights.items()}
+        if new := [each for each in gradients.values() if each is not None]:
+            layouts = self._gradient_layouts
+            self._update(
+                _ops.RowGradients.join(e.read(weights[e.name], gradients[e.name]) for e in layouts)
+            )
+        for gradient in new:
+            mark_applied(gradient)
         return loss
 
-    def _update(self) -> None:
-        module, group = self._module, self.param_groups[0]
-        tunable = self._config.tunable
-        if changed := {name: group[name] for name in tunable if group[name] != tunable[name]}:
-            self._config.set(changed)
-        rule = self._config.arguments
-        if self._batch.trainable != module._trainable:
-            self._batch = _describe_batch(module, self._config)
-        batch = self._batch
-        tensors = module._weight_parameters() | self._state_tensors()
-
-        gradients = [layout.read(tensors[layout.name]) for layout in batch.layouts]
-        rows = _join([gradient.rows for gradient in gradients])
-        _library.update(
-            [tensors[name] for name in batch.buffer_names],
-            batch.tables,
-            batch.feature_tables,
-            rows,
-            torch.arange(len(rows) + 1, device=rows.device),
-            None,
-            list(itertools.chain.from_iterable(gradient.row_counts for gradient in gradients)),
-            PoolingMode.SUM.value,
-            _join([gradient.values for gradient in gradients]),
-            None,
-            rule.optimizer,
-            rule.parameters,
-            torch.full_like(module.learning_rate_tensor, learning_rate_of(group, group["lr"])),
-            tensors["step"],
-            module.seed if module.stochastic_rounding else None,
-            *rule[2:],
+    def _update(self, gradients: _ops.RowGradients) -> None:
+        tables, group, tunable = self._tables, self.param_groups[0], self._config.tunable
+        changed = {name: group[name] for name in tunable if group[name] != tunable[name]}
+        self._config = self._config.with_values(changed)
+        tensors = self._weights() | self._state_tensors()
+        rate = learning_rate_of(group, group["lr"])
+        _ops.update(
+            [tensors[name] for name in self._buffer_names],
+            self._layout.with_frozen(tables.frozen) if tables.frozen else self._layout,
+            gradients.as_batch(),
+            gradients.values,
+            rule=self._config.arguments,
+            learning_rate=torch.full_like(tables.clock.tensors[LEARNING_RATE], rate),
+            step=tensors["step"],
+            seed=tables.clock.seed if tables.options.stochastic_rounding else None,
         )
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """For each table, a view of each state."""
-        specs, tensors = self._module.embedding_specs, self._state_tensors()
+        specs, tensors = self._tables.storage.specs, self._state_tensors()
         states = [state.views(specs, tensors.__getitem__) for state in self._config.states]
         return [[with_own_storage(views[table]) for views in states] for table in range(len(specs))]
 
@@ -194,10 +190,10 @@ class SparseOptimizer(CheckedOptimizer):
         return {
             "format_version": FORMAT_VERSION,
             "optimizer": self._config.type.value,
-            "tables": [[s.rows, s.dim, s.location.value] for s in self._module.embedding_specs],
+            "tables": [[s.rows, s.dim, s.location.value] for s in self._tables.storage.specs],
         }
 
-    def _prepare_load(self, state_dict: Mapping[str, Any]) -> Commit:
+    def _prepare_load(self, state_dict: Mapping[str, Any], transaction: Transaction) -> None:
         """Copies in place, where torch's own would cast the states to the weights' dtype."""
         group, header = state_dict["param_groups"][0], self._header()
         require_header(group, header)
@@ -208,20 +204,15 @@ class SparseOptimizer(CheckedOptimizer):
         if shapes[0] != shapes[1]:
             raise ValueError(f"the state dict has {shapes[0]}, but this optimizer {shapes[1]}")
         values = {name: value for name, value in group.items() if name not in ("params", *header)}
-
-        def commit() -> None:
-            for name, tensor in tensors.items():
-                tensor.copy_(saved[name])
-            self.param_groups[0] |= values
-
-        return commit
+        for name, tensor in tensors.items():
+            transaction.copy(tensor, saved[name])
+        transaction.on_commit(self.param_groups[0].update, values)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_module": self._module, "_config": self._config}
-        return super().__getstate__() | own
+        return super().__getstate__() | {"_tables": self._tables, "_config": self._config}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for tensor in self._state_tensors().values():
             keep_memory_for_views(tensor)
-        self._batch = _describe_batch(self._module, self._config)
+        self._describe()

@@ -6,13 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from .. import _checks
-from .._enums import as_member
+from .._config import checks
+from .._config.enums import as_member
 
 _MAX_ITERS = 2**63
 
 
 class WarmupPolicy(enum.Enum):
+    """The shape of one stage of a schedule. docs/optimizers.md has the formulas.
+
+    Example:
+        >>> from torch_tbe.optim import WarmupPolicy, WarmupStage
+        >>> halving = WarmupStage(WarmupPolicy.STEP, max_iters=1000, value=0.5, decay_iters=100)
+    """
+
     NONE = "none"
     LINEAR = "linear"
     CONSTANT = "constant"
@@ -25,7 +32,21 @@ class WarmupPolicy(enum.Enum):
 
 @dataclass(frozen=True)
 class WarmupStage:
-    """Holds up to and including iteration ``max_iters``. docs/optimizers.md has the formulas."""
+    """One stage of a learning-rate schedule, which gives a factor on the base rate.
+
+    Args:
+        policy: The shape of the factor.
+        max_iters: The stage's last iteration. Iterations count from the start of the schedule.
+        value: The policy's own number, such as the factor at which ``LINEAR`` starts.
+        lr_scale: A further factor, for the whole stage.
+        decay_iters: For ``POLY``, where the factor reaches 0. For ``STEP``, the length of a step.
+        sgdr_period: The iterations between two warm restarts.
+        start_interpolating_iters, end_value: Where ``INTERPOLATE`` starts, and its last factor.
+
+    Example:
+        >>> from torch_tbe.optim import WarmupPolicy, WarmupStage
+        >>> from_zero = WarmupStage(WarmupPolicy.LINEAR, max_iters=100, value=0.0)
+    """
 
     policy: WarmupPolicy = WarmupPolicy.LINEAR
     max_iters: int = 1
@@ -65,21 +86,19 @@ def _read_stage(label: str, given: Any, previous_end: int | None) -> WarmupStage
     policy = values["policy"] = as_member(WarmupPolicy, given.policy, f"{label}.policy")
     for name, readers in _READERS.items():
         if policy not in readers and values[name] != getattr(WarmupStage, name):
-            _checks.warn(f"{label}.{name}={values[name]} has no effect with policy {policy.name}")
+            checks.warn(f"{label}.{name}={values[name]} has no effect with policy {policy.name}")
 
-    end = _checks.integer(
-        given.max_iters, f"{label}.max_iters", (previous_end or 0) + 1, _MAX_ITERS
-    )
-    _checks.non_negative(given.value, f"{label}.value")
-    _checks.non_negative(given.lr_scale, f"{label}.lr_scale")
-    _checks.integer(given.sgdr_period, f"{label}.sgdr_period", 1, _MAX_ITERS)
-    if _checks.integer(given.decay_iters, f"{label}.decay_iters", -1, _MAX_ITERS) < 1:
+    end = checks.integer(given.max_iters, f"{label}.max_iters", (previous_end or 0) + 1, _MAX_ITERS)
+    checks.non_negative(given.value, f"{label}.value")
+    checks.non_negative(given.lr_scale, f"{label}.lr_scale")
+    checks.integer(given.sgdr_period, f"{label}.sgdr_period", 1, _MAX_ITERS)
+    if checks.integer(given.decay_iters, f"{label}.decay_iters", -1, _MAX_ITERS) < 1:
         values["decay_iters"] = 1 if policy == WarmupPolicy.STEP else end
     stage = WarmupStage(**values)
     if policy == WarmupPolicy.INTERPOLATE:
         name = f"{label}.start_interpolating_iters"
-        _checks.integer(stage.start_interpolating_iters, name, 0, end - 1)
-        _checks.non_negative(stage.end_value, f"{label}.end_value")
+        checks.integer(stage.start_interpolating_iters, name, 0, end - 1)
+        checks.non_negative(stage.end_value, f"{label}.end_value")
         first = 0 if previous_end is None else previous_end + 1
         if _shape(stage, first) < 0:
             raise ValueError(f"{label} gives a negative rate at iteration {first}")

@@ -6,19 +6,31 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _checks
-from .._optimizer import MAX_STEP
-from ._base import Commit
+from .._config import checks
+from .._config.optimizer import MAX_STEP
+from .._tables.transaction import Transaction
 from ._combined import CombinedOptimizer
 from ._stages import WarmupStage, multiplier, read_stages
 
 
 class WarmupOptimizer(CombinedOptimizer):
-    """Steps ``optimizer``, and then sets its learning rates for the next step.
+    """Steps an optimizer, and then sets its learning rates for the next step.
 
-    ``stages`` is one schedule for all, or a schedule per optimizer key; keys without one are left
-    alone. A schedule scales the base rate ``lr``, which may also be given per key. By default it
-    is the rate that each group has now.
+    Args:
+        optimizer: Any optimizer, such as a ``CombinedOptimizer``.
+        stages: One schedule for all, or a dict with one per optimizer key. Keys without a
+            schedule are left alone.
+        lr: The base rate that a schedule scales, or a dict with one per key. By default it is the
+            rate that each group has now.
+
+    Example:
+        >>> from torch_tbe import TableBatchedEmbeddingBags
+        >>> from torch_tbe.optim import WarmupOptimizer, WarmupStage
+        >>> tbe = TableBatchedEmbeddingBags([(1000, 16)], learning_rate=1.0)
+        >>> optimizer = WarmupOptimizer(tbe.fused_optimizer, [WarmupStage(max_iters=4, value=0.0)])
+        >>> optimizer.step()
+        >>> tbe.get_learning_rate()
+        0.25
     """
 
     def __init__(
@@ -39,7 +51,7 @@ class WarmupOptimizer(CombinedOptimizer):
             if key not in self._stages:
                 raise ValueError(f"lr names the key {key!r}, which has no schedule in stages")
         self._base_rates = [
-            _checks.non_negative(lr.get(key, group["lr"]), "lr") for key, group in self._scheduled()
+            checks.non_negative(lr.get(key, group["lr"]), "lr") for key, group in self._scheduled()
         ]
         self._go_to(0)
 
@@ -74,19 +86,17 @@ class WarmupOptimizer(CombinedOptimizer):
         own = {"iteration": self._iteration, "base_rates": list(self._base_rates)}
         return super()._save() | own
 
-    def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
-        load_optimizer = super()._prepare_load(saved)
-        iteration = _checks.integer(saved["iteration"], "iteration", 0, MAX_STEP)
-        rates = [_checks.non_negative(rate, "a base rate") for rate in saved["base_rates"]]
+    def _prepare_load(self, saved: Mapping[str, Any], transaction: Transaction) -> None:
+        super()._prepare_load(saved, transaction)
+        iteration = checks.integer(saved["iteration"], "iteration", 0, MAX_STEP)
+        rates = [checks.non_negative(rate, "a base rate") for rate in saved["base_rates"]]
         if len(rates) != len(self._base_rates):
             raise ValueError(
                 f"the state dict schedules {len(rates)} parameter groups, but this optimizer "
                 f"{len(self._base_rates)}"
             )
+        transaction.on_commit(self._resume, rates, iteration)
 
-        def commit() -> None:
-            load_optimizer()
-            self._base_rates = rates
-            self._go_to(iteration)
-
-        return commit
+    def _resume(self, base_rates: list[float], iteration: int) -> None:
+        self._base_rates = base_rates
+        self._go_to(iteration)

@@ -17,6 +17,11 @@ def install() -> None:
     """From now on, TorchRec builds its fused tables from our module, not from FBGEMM's.
 
     Call it on every rank, before ``DistributedModelParallel``. A second call does nothing.
+
+    Example:
+        >>> import torch_tbe.torchrec
+        >>> torch_tbe.torchrec.install()
+        >>> torch_tbe.torchrec.uninstall()
     """
     if _originals:
         return
@@ -29,7 +34,12 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Undoes ``install()``. Models that exist already keep the kernels that they have."""
+    """Undoes ``install()``. Models that exist already keep the kernels that they have.
+
+    Example:
+        >>> import torch_tbe.torchrec
+        >>> torch_tbe.torchrec.uninstall()  # does nothing here, since nothing is installed
+    """
     while _originals:
         setattr(*_originals.pop())
 

@@ -11,8 +11,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch import Tensor, nn
 from torchrec.distributed.composable.table_batched_embedding_slice import TableBatchedEmbeddingSlice
 
-from .._enums import OptimType, as_member
-from .._module import TableBatchedEmbeddingBags
+from .._config.enums import as_member
+from .._config.optim_type import OptimType
+from .._modules.table_batched import TableBatchedEmbeddingBags
+from ._torchrec_internals import kernel_of, lookups_of
 
 
 class _FbgemmType(FbgemmModule):  # type: ignore[misc]
@@ -36,6 +38,7 @@ class Kernel(TableBatchedEmbeddingBags, _FbgemmType):
         # Drawing our seed must not change the initial weights that TorchRec draws next.
         with torch.random.fork_rng(devices=[]):
             super().__init__(**arguments)
+        self.table_set.needs_backward_when_frozen = True
         self.prefetch_pipeline = arguments.get("prefetch_pipeline", False)
         self.uuid = str(uuid.uuid4())
 
@@ -46,10 +49,6 @@ class Kernel(TableBatchedEmbeddingBags, _FbgemmType):
     def set_learning_rate(self, lr: float) -> None:
         """TorchRec passes on its parameter group's rate, which a linear schedule takes below 0."""
         super().set_learning_rate(max(lr, 0.0))
-
-    def _set_trainable(self, trainable: set[int]) -> None:
-        super()._set_trainable(trainable)
-        self._any_trainable = True  # The other ranks wait for this one in backward.
 
     def forward(
         self,
@@ -83,7 +82,7 @@ class TableParameter(TableBatchedEmbeddingSlice):  # type: ignore[misc]
 
     __slots__ = ()
     kernel: Kernel
-    tables: list[int]  # the kernel's that are shards of it
+    tables: list[int]  # the positions of its shards among the kernel's tables
 
     def requires_grad_(self, requires_grad: bool = True) -> "TableParameter":
         (self.kernel.unfreeze if requires_grad else self.kernel.freeze)(self.tables)
@@ -110,10 +109,9 @@ class KernelFactory(metaclass=_KernelFactoryType):
 
 def kernels_in(module: nn.Module) -> Iterator[tuple[Kernel, Any]]:
     """Each of our modules in the sharded collections, with TorchRec's module round it."""
-    # A collection keeps its lookups in a plain list, where ``modules()`` does not look.
-    for lookup in getattr(module, "_lookups", []):
+    for lookup in lookups_of(module):
         for wrapper in lookup.modules():
-            if isinstance(kernel := getattr(wrapper, "_emb_module", None), Kernel):
+            if isinstance(kernel := kernel_of(wrapper), Kernel):
                 yield kernel, wrapper
     for child in module.children():
         yield from kernels_in(child)

@@ -5,16 +5,17 @@ from typing import Any
 from torchrec.distributed import batched_embedding_kernel
 from torchrec.optim import keyed
 
-from ..optim._base import refuse_grad_scaler
+from ..optim._base import ask_about_grad_scaler, refuse_grad_scaler
 from ._kernel import Kernel
+from ._torchrec_internals import kernel_of
 
 
 class EmbeddingFusedOptimizer(batched_embedding_kernel.EmbeddingFusedOptimizer):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         """TorchRec saves no step, which the bias correction of Adam and LAMB needs."""
         super().__init__(*arguments, **keywords)
-        kernel = self._emb_module
-        if isinstance(kernel, Kernel) and "beta1" in kernel._config.tunable:
+        kernel = kernel_of(self)
+        if isinstance(kernel, Kernel) and "beta1" in kernel.table_set.options.config.tunable:
             for name, parameter in self.params.items():
                 # A plain tensor, so that a checkpoint loads under any plan.
                 self.state[parameter].setdefault(
@@ -23,12 +24,12 @@ class EmbeddingFusedOptimizer(batched_embedding_kernel.EmbeddingFusedOptimizer):
 
     @property
     def optimizer_key(self) -> str | None:
-        return getattr(self._emb_module, "optimizer_key", None)
+        return getattr(kernel_of(self), "optimizer_key", None)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """A GradScaler asks this before it steps."""
-        return refuse_grad_scaler() if isinstance(self._emb_module, Kernel) else False
+        return refuse_grad_scaler() if isinstance(kernel_of(self), Kernel) else False
 
 
 class CombinedOptimizer(keyed.CombinedOptimizer):  # type: ignore[misc]
@@ -40,10 +41,7 @@ class CombinedOptimizer(keyed.CombinedOptimizer):  # type: ignore[misc]
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """A GradScaler asks this before it steps, so the members that refuse one can raise."""
-        for _, member in self.optimizers:
-            getattr(member, "_step_supports_amp_scaling", None)
-        return False
+        return ask_about_grad_scaler(member for _, member in self.optimizers)
 
     @property
     def optimizers(self) -> list[tuple[str, Any]]:

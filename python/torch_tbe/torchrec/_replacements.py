@@ -16,9 +16,9 @@ from torchrec.optim import keyed
 from ._kernel import Kernel, KernelFactory, TableParameter, kernels_in
 from ._optimizers import CombinedOptimizer, EmbeddingFusedOptimizer
 from ._reshard import carry_over, local_shards
+from ._torchrec_internals import NAMED_PARAMETERS, named_parameters_by_table, reorder_features_again
 
 _update_shards = embeddingbag.ShardedEmbeddingBagCollection.update_shards
-_named_parameters = batched_embedding_kernel._gen_named_parameters_by_table_fused
 _load_state_dict = keyed.KeyedOptimizer.load_state_dict
 _quantize = utils.EmbeddingQuantizationUtils.quantize_embedding_modules
 
@@ -28,8 +28,7 @@ def _update_shards_faithfully(
 ) -> None:
     old_shards = local_shards(collection)
     _update_shards(collection, changed_sharding_params, env, device)
-    # Once a plan's features were in the input's order, TorchRec would never again reorder them.
-    collection._has_features_permute = True
+    reorder_features_again(collection)
     carry_over(old_shards, local_shards(collection), env, device)
 
 
@@ -44,7 +43,7 @@ def _quantize_only_fbgemm(self: Any, module: nn.Module, *args: Any, **kwargs: An
 
 def _note_parameters(emb_module: Any, table_name_to_count: Any, config: Any, **rest: Any) -> Any:
     """Makes freezing a table's parameter freeze the table."""
-    parameters = dict(_named_parameters(emb_module, table_name_to_count, config, **rest))
+    parameters = dict(named_parameters_by_table(emb_module, table_name_to_count, config, **rest))
     for name, parameter in parameters.items() if isinstance(emb_module, Kernel) else []:
         parameter.__class__ = TableParameter
         parameter.kernel = weakref.proxy(emb_module)
@@ -70,7 +69,7 @@ REPLACEMENTS: list[tuple[object, str, Any]] = [
     (keyed.KeyedOptimizer, "load_state_dict", _load_with_or_without_steps),
     (embeddingbag, "CombinedOptimizer", CombinedOptimizer),
     (model_parallel, "CombinedOptimizer", CombinedOptimizer),
-    (batched_embedding_kernel, "_gen_named_parameters_by_table_fused", _note_parameters),
+    (batched_embedding_kernel, NAMED_PARAMETERS, _note_parameters),
     (embedding, "CombinedOptimizer", CombinedOptimizer),
     (embeddingbag.ShardedEmbeddingBagCollection, "update_shards", _update_shards_faithfully),
     (utils.EmbeddingQuantizationUtils, "quantize_embedding_modules", _quantize_only_fbgemm),

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..distributed._placements import overlap
+from ..distributed._planning.placements import overlap
 from ._kernel import Kernel, kernels_in
 
 

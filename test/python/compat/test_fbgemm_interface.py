@@ -60,6 +60,11 @@ REFUSED = {
 METHODS = """__init__ forward prefetch flush reset_cache_states split_embedding_weights
     split_optimizer_states get_optimizer_state init_embedding_weights_uniform set_learning_rate
     get_learning_rate set_optimizer_step update_hyper_parameters reset_embedding_weight_momentum"""
+# The signature has None for these, and each rule declares the default.
+DECLARED_BY_RULES = {
+    **dict.fromkeys(["eps", "beta1", "beta2"], OptimType.ADAM),
+    **dict.fromkeys(["eta", "momentum"], OptimType.LARS_SGD),
+}
 # None tells an argument that was left out from one that was given.
 OTHER_DEFAULTS = {
     **dict.fromkeys(["gradient_clipping", "max_gradient", "learning_rate", "momentum"]),
@@ -82,13 +87,21 @@ def test_arguments_have_the_same_names_order_and_defaults(method):
         [
             (p.name, plain(p.default))
             for p in parameters(getattr(cls, method))
-            if p.kind != p.KEYWORD_ONLY
+            if p.kind == p.POSITIONAL_OR_KEYWORD
         ]
         for cls in (TableBatchedEmbeddingBags, Theirs)
     )
     if method in ("forward", "prefetch"):
         theirs[1] = ("offsets", None)  # a KeyedJaggedTensor brings its own
-    assert ours == [(name, OTHER_DEFAULTS.get(name, default)) for name, default in theirs]
+    other_defaults = OTHER_DEFAULTS | dict.fromkeys(DECLARED_BY_RULES)
+    assert ours == [(name, other_defaults.get(name, default)) for name, default in theirs]
+
+
+@pytest.mark.parametrize("name", DECLARED_BY_RULES)
+def test_a_rules_default_is_fbgemms(name):
+    module = TableBatchedEmbeddingBags([(1, 1)], optimizer=DECLARED_BY_RULES[name])
+    (theirs,) = (p.default for p in parameters(Theirs.__init__) if p.name == name)
+    assert module.fused_optimizer.param_groups[0][name] == theirs
 
 
 @pytest.mark.parametrize("name", ENUMS.split())

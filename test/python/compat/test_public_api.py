@@ -1,13 +1,16 @@
-"""Pins what programs may rely on. A line of public_api.txt may be added, or grow by arguments
-with defaults; none may go. Run as a script, this file prints the present lines.
+"""Pins what programs may rely on: the names that the manual shows, and their help.
+
+A line of public_api.txt may be added, or grow by arguments with defaults; none may go. Run as a
+script, this file prints the present lines.
 """
 
-import dataclasses
+import doctest
 import enum
 import functools
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -15,11 +18,15 @@ import torch
 
 import torch_tbe
 from support.lockstep import run_python
-from support.stored import make_stored
+from support.paths import PAGES
 from torch_tbe import TableBatchedEmbeddingBags
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MADE_ONLY_BY_THE_LIBRARY = ("RowsView", "ShardingPlan")
+MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "architecture.md")
+SHOWN = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", MANUAL))))
+# Torch documents these, except what a module's forward takes. embedding_bags only resolves keys.
+NOT_OURS = {*dir(torch.nn.Module), *dir(torch.optim.Optimizer), "embedding_bags"} - {"forward"}
 
 
 def public_packages():
@@ -35,37 +42,48 @@ def signature(function):
     return str(own.replace(parameters=bare, return_annotation=own.empty))
 
 
+def public_names():
+    for package in public_packages():
+        for short in package.__all__:
+            if not inspect.ismodule(value := getattr(package, short)):
+                yield f"{package.__name__}.{short}", value
+
+
+def shown_members(cls):
+    """The methods and properties that the manual names."""
+    ours = [each for each in cls.__mro__ if each.__module__.startswith("torch_tbe")]
+    for name in sorted({name for each in ours for name in vars(each)} & SHOWN - NOT_OURS):
+        found = inspect.getattr_static(cls, name)
+        if name[0] != "_" and isinstance(found, property | functools.cached_property):
+            yield name, found
+        elif (
+            name[0] != "_" and inspect.isroutine(found) and name not in getattr(cls, "_fields", ())
+        ):
+            yield name, getattr(cls, name)
+
+
+def is_shown(member):
+    return member.name.removeprefix("V2_") in SHOWN  # the manual names those modes as one
+
+
 def describe(name, value):
     if not inspect.isclass(value):
         yield name + signature(value)
         return
     if issubclass(value, enum.Enum):
-        yield from (f"{name}.{member.name} = {member.value!r}" for member in value)
+        yield from (f"{name}.{each.name} = {each.value!r}" for each in value if is_shown(each))
     else:
         yield name + ("" if value.__name__ in MADE_ONLY_BY_THE_LIBRARY else signature(value))
-    ours = [cls for cls in value.__mro__ if cls.__module__.startswith("torch_tbe")]
-    fields = getattr(value, "_fields", ())
-    if dataclasses.is_dataclass(value):
-        fields = [field.name for field in dataclasses.fields(value)]
-    for member in sorted({m for cls in ours for m in vars(cls) if m[0] != "_"} - set(fields)):
-        found = inspect.getattr_static(value, member)
-        if isinstance(found, property | functools.cached_property):
-            yield f"{name}.{member}"
-        elif inspect.isroutine(found):
-            yield f"{name}.{member}{signature(getattr(value, member))}"
+    for member, found in shown_members(value):
+        yield f"{name}.{member}{signature(found) if callable(found) else ''}"
 
 
 def present_lines():
-    for package in public_packages():
-        for short in package.__all__:
-            name, value = f"{package.__name__}.{short}", getattr(package, short)
-            if not inspect.ismodule(value):
-                is_alias = value.__name__ != short
-                yield from [f"{name} = {value.__name__}"] if is_alias else describe(name, value)
-    for module in TableBatchedEmbeddingBags([(1, 1)]), make_stored():
-        names = [*vars(module), *module._non_persistent_buffers_set]
-        attributes = sorted(name for name in names if name[0] != "_")
-        yield f"attributes of {type(module).__name__}: {' '.join(attributes)}"
+    for name, value in public_names():
+        is_alias = not name.endswith(f".{value.__name__}")
+        yield from [f"{name} = {value.__name__}"] if is_alias else describe(name, value)
+    buffers = dict(TableBatchedEmbeddingBags([(1, 1)]).named_buffers())
+    yield f"buffers of TableBatchedEmbeddingBags: {' '.join(sorted(buffers.keys() & SHOWN))}"
     yield f"keys of build_info(): {' '.join(sorted(torch_tbe.build_info()))}"
     ops = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tbe::"))
     yield from (str(getattr(torch.ops.tbe, op.removeprefix("tbe::")).default._schema) for op in ops)
@@ -73,6 +91,41 @@ def present_lines():
 
 def test_names_signatures_and_schemas_are_as_pinned():
     assert list(present_lines()) == PINNED.read_text().splitlines()
+
+
+EACH_NAME = pytest.mark.parametrize(
+    "value", dict(public_names()).values(), ids=dict(public_names())
+)
+
+
+def test_the_manual_shows_every_name():
+    assert {name.rpartition(".")[2] for name, _ in public_names()} <= SHOWN
+
+
+def unexplained_arguments(function):
+    _, _, explained = (function.__doc__ or "").partition("Args:")
+    names = set(inspect.signature(function).parameters) - {"self"}
+    return names - set(re.findall(r"\w+", re.split(r"Shape:|Example:", explained)[0]))
+
+
+@EACH_NAME
+def test_help_explains_every_argument(value):
+    is_enum = inspect.isclass(value) and issubclass(value, enum.Enum)
+    if not is_enum and value.__name__ not in MADE_ONLY_BY_THE_LIBRARY:
+        assert unexplained_arguments(value) == set()
+    for name, member in shown_members(value) if inspect.isclass(value) else []:
+        assert member.__doc__, name
+        assert not callable(member) or unexplained_arguments(member) == set(), name
+    assert "Shape:" in value.__doc__ or not hasattr(value, "forward")
+
+
+@EACH_NAME
+def test_the_example_in_the_help_runs(value, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(value.__doc__, {}, value.__name__, None, 0)
+    report = []
+    failed, attempted = doctest.DocTestRunner().run(example, out=report.append)
+    assert (failed, attempted > 0) == (0, True), "".join(report)
 
 
 def test_all_lists_every_public_name():

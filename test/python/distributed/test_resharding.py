@@ -19,9 +19,9 @@ from torch_tbe.distributed import (
     ShardedEmbeddingBags,
     Table,
     TableWise,
-    _memory_move,
 )
-from torch_tbe.distributed._memory import MemoryShards
+from torch_tbe.distributed._shards import memory_move
+from torch_tbe.distributed._shards.shard_storage import ShardStorage
 
 
 def resharding_at_random(world, options, kinds=(TableWise, RowWise), piece_bytes=64 << 20):
@@ -45,7 +45,7 @@ def test_resharding_between_all_batches_changes_nothing(size, optimizer):
 
 
 def without_state_transfer(world, options):
-    finish = _memory_move._TableMove.finish
+    finish = memory_move.TableMove.finish
 
     def forget_states(move):
         finish(move)
@@ -53,7 +53,7 @@ def without_state_transfer(world, options):
             state.zero_()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_memory_move._TableMove, "finish", forget_states)
+        patch.setattr(memory_move.TableMove, "finish", forget_states)
         # Outputs go unchecked, so that no rank leaves the others in a collective.
         patch.setattr("support.sharded_runs.assert_close", lambda *_, **__: None)
         patch.setattr(Twins, "check", lambda _: None)
@@ -230,5 +230,5 @@ def failing_midway(world, owner, method):
 
 @pytest.mark.parametrize("method", ["allocate", "sources", "targets", "finish"])
 def test_a_failure_during_the_move_leaves_the_old_shards_whole(method):
-    owner = MemoryShards if method == "allocate" else _memory_move._TableMove
+    owner = ShardStorage if method == "allocate" else memory_move.TableMove
     on_ranks(3, failing_midway, owner, method)

@@ -130,7 +130,7 @@ def refusing(world, directory):
     missing = directory / "missing" if world.rank == 1 else directory
     attempt(twins, "no complete checkpoint", (FileNotFoundError, RuntimeError), missing)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch_tbe.distributed._state_dict.FORMAT_VERSION", 1)
+        patch.setattr("torch_tbe.distributed._shards.state_dict.FORMAT_VERSION", 1)
         attempt(twins, "format version 2; this release reads up to 1")
     with pytest.raises(FileExistsError):
         save_checkpoint({"bags": twins.bags}, directory, process_group=world.group)

@@ -15,6 +15,8 @@ from support.ranks import counting_bytes, on_ranks
 from support.sharded_jobs import ALONE, METADATA_BYTES, STATEFUL, Job, random_plan, resuming, saving
 from support.sharded_runs import ID_RANGE, KINDS, TABLES, Twins, on_ssd, raw_ids
 from torch_tbe import pack_bags
+from torch_tbe._storage.cache import RowCache
+from torch_tbe._storage.store import CachedStore
 from torch_tbe.distributed import (
     RowWise,
     ShardedEmbeddingBags,
@@ -24,7 +26,6 @@ from torch_tbe.distributed import (
     load_unsharded,
     save_checkpoint,
 )
-from torch_tbe.distributed._placements import hashed_shards
 from torch_tbe.optim import (
     EmbeddingFusedOptimizer,
     KeyValueEmbeddingFusedOptimizer,
@@ -33,7 +34,6 @@ from torch_tbe.optim import (
     WarmupStage,
 )
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
-from torch_tbe.ssd._rows import StoredRows
 
 IN_DRAM = [on_ssd(table, backend_type=BackendType.DRAM) for table in TABLES]
 
@@ -70,18 +70,6 @@ def test_the_same_on_disk_beside_a_table_in_memory(tmp_path):
     assert sum(on_ranks(3, training_and_resharding, mostly_on_ssd(tmp_path), ADAM_WITH_DECAY)) == 23
 
 
-def test_the_hash_is_splitmix64s_and_spreads_regular_ids():
-    def shard(bits, count):
-        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
-        return (bits >> 32) * count >> 32
-
-    ids = [0, 1, 12345, 2**40, ID_RANGE - 1]
-    assert hashed_shards(torch.tensor(ids), 1000).tolist() == [shard(each, 1000) for each in ids]
-    for stride in 1, 4, 2**32:
-        assert hashed_shards(torch.arange(40_000) * stride, 4).bincount().min() > 9700
-
-
 def raw_table(world, placement, **store):
     params = (store or {"backend_type": BackendType.DRAM}) | {"cache_bytes": 1 << 16}
     table = Table("t", ID_RANGE, 8, fused_params=params, weight_init_min=1, weight_init_max=2)
@@ -113,7 +101,8 @@ def test_only_moved_rows_travel_and_new_rows_do_not_depend_on_the_plan():
 def failing(world, directory, method):
     twins = Twins(world, KINDS["row-wise"](world.size), mostly_on_ssd(directory), **ADAM_WITH_DECAY)
     twins.fill().train([1])
-    before, original, calls = row_count(twins.bags, "user"), getattr(StoredRows, method), []
+    owner = RowCache if method == "acquire" else CachedStore
+    before, original, calls = row_count(twins.bags, "user"), getattr(owner, method), []
 
     def fails_once(*arguments):
         calls.append(None)
@@ -122,7 +111,7 @@ def failing(world, directory, method):
         return original(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(StoredRows, method, fails_once)
+        patch.setattr(owner, method, fails_once)
         with pytest.raises((OSError, RuntimeError), match="the disk is full"):  # noqa: PT012
             twins.bags.reshard(
                 {"user": TableWise(0 if method == "write" else 1), "item": TableWise(1)}
@@ -161,10 +150,10 @@ def left_with_copies(world, directory):
     bags = raw_table(world, RowWise(), ssd_storage_directory=directory / "tables")
     bags(*BATCH).sum().backward()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch_tbe.distributed._directory.Directory.write", fail)
+        patch.setattr("torch_tbe.distributed._shards.directory.Directory.write", fail)
         with pytest.warns(match="are left here"), pytest.raises(OSError, match="is gone"):
             bags.reshard({"t": TableWise(0)})
-    with_copies = sum(map(len, bags._on_ssd[0].module._rows.ids(0)))
+    with_copies = sum(map(len, bags.stored_shards[0].storage.ids(0)))
     bags(*BATCH).sum().backward()  # the copies are out of date now
     trained = bags(*BATCH).detach()
     save_checkpoint({"bags": bags}, directory / "saved", process_group=world.group)
@@ -266,7 +255,7 @@ def test_a_load_that_fails_midway_leaves_the_last_flush(tmp_path, monkeypatch, s
     module.flush()
     trained = module(*BATCH).detach()
     with monkeypatch.context() as patch:
-        patch.setattr("torch_tbe.distributed._reader.Reader.records", unreadable)
+        patch.setattr("torch_tbe.distributed._checkpoint.reader.Reader.records", unreadable)
         with pytest.raises(OSError, match="cut short"):
             load(module)
         again = tmp_path / "again"
@@ -288,13 +277,13 @@ def test_closing_goes_on_past_a_store_that_fails(tmp_path, monkeypatch):
         stores = {name: {"ssd_storage_directory": tmp_path / name} for name in "abc"}
         return ShardedEmbeddingBags([Table(n, 9, 4, fused_params=p) for n, p in stores.items()])
 
-    def full():
+    def full(record):
         raise OSError("full")
 
     bags, batch = opened(), pack_bags([[1], [2], [3]])
     bags(*batch).sum().backward()
     trained = bags(*batch).detach()
-    monkeypatch.setattr(bags._on_ssd[1].module._rows, "commit", full)
+    monkeypatch.setattr(bags.stored_shards[1].storage.store, "commit", full)
     with pytest.raises(OSError, match="full"):
         bags.close()
     is_kept = (opened()(*batch) == trained).view(3, 4).all(1)

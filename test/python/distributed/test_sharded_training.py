@@ -23,7 +23,6 @@ from torch_tbe.distributed import (
     Table,
     TableWise,
 )
-from torch_tbe.distributed._row_cuts import _sorted_places
 from torch_tbe.optim import SparseOptimizer
 
 # Those whose update of a column does not depend on the others.
@@ -325,7 +324,7 @@ def pretrained(world, placement):
         [Table("t", 1000, 4)], plan={"t": placement}, process_group=world.group
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch_tbe.distributed._shards.PIECE_BYTES", 100 * 4 * 8)
+        patch.setattr("torch_tbe.distributed._values.PIECE_BYTES", 100 * 4 * 8)
         bags.load_pretrained("t", vectors := Vectors())
     assert bags(*pack_bags([[0, 333, 999]]))[:, 3].tolist() == [0, 333, 999]
     return max(vectors.reads), sum(vectors.reads)
@@ -402,13 +401,6 @@ def weights_on_one_rank(world):
 
 def test_only_some_ranks_need_have_per_sample_weights():
     assert on_ranks(2, weights_on_one_rank) == [([[2, 2, 9, 9]], [0, 6]), ([[1, 1, 3, 3]], False)]
-
-
-@pytest.mark.parametrize("count", [2, 3, 8, 9, 100])
-def test_ids_keep_their_order_within_a_shard(count):
-    keys = torch.randint(count, [500], dtype=torch.int32)
-    order = sorted(range(500), key=keys.tolist().__getitem__)
-    assert _sorted_places(keys, count)[order].tolist() == list(range(500))
 
 
 def test_importing_the_package_leaves_sharding_out():

@@ -26,9 +26,9 @@ def _fake_tensors():
 
 @pytest.fixture(autouse=True)
 def _without_an_engine(monkeypatch):
-    monkeypatch.setattr("torch_tbe._backward_pass.trains", lambda anchor, node: True)
+    monkeypatch.setattr("torch_tbe._tables.backward_pass.trains", lambda anchor, node: True)
     monkeypatch.setattr(
-        "torch_tbe._updater.leave_for_the_end", lambda key, finish, item: finish([item])
+        "torch_tbe._tables.updater.leave_for_the_end", lambda key, finish, item: finish([item])
     )
 
 

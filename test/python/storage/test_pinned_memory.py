@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_tbe import _pinned
+from torch_tbe._storage import pinned as pinning
 
 CUDA = torch.device("cuda", 0)
 
@@ -38,8 +38,8 @@ def runtime(monkeypatch):
 
 def pinned(values):
     """With the CPU in the device's place, so that the values can be read here."""
-    on_host = _pinned._pin_pages("weights_uvm", values, CUDA)
-    return _pinned._device_view(on_host, torch.device("cpu")).copy_(values)
+    on_host = pinning.pin_pages("weights_uvm", values, CUDA)
+    return pinning.as_device_tensor(on_host, torch.device("cpu")).copy_(values)
 
 
 def test_pages_stay_pinned_for_as_long_as_any_view_lives(runtime):
@@ -67,7 +67,7 @@ def test_a_forked_child_gets_no_copy_of_the_pages_and_leaves_their_address_alone
     if (child := os.fork()) == 0:
         has_copy = is_mapped(address)
         del buffer
-        os._exit(1 if has_copy else 2 if _pinned._kept_in_child[0].closed else 0)
+        os._exit(1 if has_copy else 2 if pinning.kept_in_child[0].closed else 0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
     assert is_mapped(address)
     assert buffer[-1] == 4999

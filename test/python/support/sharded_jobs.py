@@ -83,7 +83,7 @@ def saving(world, directory, plain, plan, tables=TABLES):
     job.twins.fill()
     job.train(range(4))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch_tbe.distributed._shards.PIECE_BYTES", 200)  # several chunks a shard
+        patch.setattr("torch_tbe.distributed._values.PIECE_BYTES", 200)  # several chunks a shard
         if plain:
             dcp.save(job.state, checkpoint_id=directory, process_group=world.group)
         else:

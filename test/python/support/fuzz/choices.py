@@ -5,7 +5,7 @@ import random
 import torch
 
 from support.batches import random_batch
-from torch_tbe._rules import rule_of
+from torch_tbe._config.optim_type import rule_of
 
 FLOAT_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -25,7 +25,7 @@ from torch_tbe import (
     PoolingMode,
     TableBatchedEmbeddingBags,
 )
-from torch_tbe._rules import rule_of
+from torch_tbe._config.optim_type import rule_of
 from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 
 from . import choices

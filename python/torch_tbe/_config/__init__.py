@@ -1,0 +1,1 @@
+"""What users ask for, checked once and then frozen: tables, options and enums."""

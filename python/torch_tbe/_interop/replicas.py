@@ -1,0 +1,75 @@
+"""Tables of which DDP or FSDP keeps a copy on each rank."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .._tables.backward_pass import leave_for_the_end
+from .._tables.sparse_gradient import after_accumulation, keep_coalesced
+from .._torch_internals import sparse_matrix, sparse_parts
+from .wrappers import WrapperReference
+
+
+def refuse_replicas(wrapper: str) -> None:
+    raise RuntimeError(
+        f"{wrapper} keeps a copy of these tables on each rank, and cannot reduce an update that is "
+        "made in backward; use torch_tbe.distributed.ShardedEmbeddingBags, or "
+        "optimizer=OptimType.NONE under DistributedDataParallel"
+    )
+
+
+class Replicas:
+    """The ranks of a DDP, for as long as that exists."""
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self._wrapper = WrapperReference(wrapper)
+
+    @property
+    def _group(self) -> Any:
+        return self._wrapper().process_group
+
+    def refuse(self) -> None:
+        if self._wrapper() is not None and self._group.size() > 1:
+            refuse_replicas("DistributedDataParallel")
+
+    def copy_from_first_rank(self, weights: Tensor) -> None:
+        dist.broadcast(weights.detach(), group=self._group, group_src=0)
+
+    def reduce_gradient(self, weights: Tensor) -> Any:
+        """Does for ``weights`` what DDP does for a parameter. Returns the handle that ends it.
+
+        The hook does not refer to ``weights``, or the collector could never free that tensor.
+        """
+        return after_accumulation(weights, self._reduce_at_the_end)
+
+    def _reduce_at_the_end(self, weights: Tensor) -> None:
+        wrapper = self._wrapper()
+        if wrapper is not None and wrapper.require_backward_grad_sync:  # false within no_sync()
+            leave_for_the_end(id(weights), self._reduce, weights)
+
+    def _reduce(self, items: list[Tensor]) -> None:
+        if (weights := items[0]).grad is not None:
+            weights.grad = self._mean(weights.grad)
+            keep_coalesced(weights)
+
+    def _mean(self, gradient: Tensor) -> Tensor:
+        """Of a coalesced sparse gradient. NCCL has no collective for one, so its parts are sent."""
+        entries, values = sparse_parts(gradient)
+        counts = [int(each) for each in self._gather(entries.new_tensor([len(entries)]), 1)]
+
+        def joined(own: Tensor) -> Tensor:
+            parts = zip(self._gather(own, max(counts)), counts, strict=True)
+            return torch.cat([part[:count] for part, count in parts])
+
+        all_values = joined(values).div_(len(counts))
+        return sparse_matrix(joined(entries)[None], all_values, gradient.shape, False).coalesce()
+
+    def _gather(self, own: Tensor, length: int) -> list[Tensor]:
+        padded = own.new_zeros((length, *own.shape[1:]))
+        padded[: len(own)] = own
+        parts = [torch.empty_like(padded) for _ in range(self._group.size())]
+        dist.all_gather(parts, padded, self._group)
+        return parts

@@ -1,0 +1,1 @@
+"""The modules that users hold. They read arguments and call a ``TableSet``."""

@@ -1,0 +1,186 @@
+"""Flat buffers of which the MANAGED_CACHING tables are reached through the row cache."""
+
+import contextlib
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native, _ops
+from .._config import checks
+from .._config.cache_size import MAX_SIZE, ROWS_PER_SET, CacheSize
+from .._config.enums import CacheAlgorithm, EmbeddingLocation
+from .._config.options import Options
+from .._config.quantity import buffer_names, is_managed
+from .._config.specs import TableSpec
+from .._torch_internals import as_plain_tensors
+from . import pinned
+from .cache import CacheOptions, CacheStats, RowCache, require_real_tensors
+from .clock import STEP
+from .flat import FlatStorage
+from .module_tensors import ModuleTensors
+from .protocol import LeasedRows
+from .watched import Watched, owner_of
+
+_MAKING_A_CACHE = threading.Lock()  # a lock of the storage's own could not be copied with it
+
+
+def cached_tables(specs: Sequence[TableSpec]) -> set[int]:
+    return {t for t, s in enumerate(specs) if s.location == EmbeddingLocation.MANAGED_CACHING}
+
+
+def read_cache_size(specs: Sequence[TableSpec], load_factor: Any, sets: Any) -> CacheSize:
+    sets = checks.integer(sets, "cache_sets", 0, MAX_SIZE)
+    if sets == 0:
+        rows = sum(specs[table].rows for table in cached_tables(specs))
+        share = min(checks.non_negative(load_factor, "cache_load_factor"), 1)
+        sets = math.ceil(share * rows / ROWS_PER_SET)
+    return CacheSize("cache_sets", sets)
+
+
+class CachedStorage(FlatStorage):
+    has_cache = True
+
+    def __init__(
+        self,
+        specs: list[TableSpec],
+        options: Options,
+        tensors: ModuleTensors,
+        device: torch.device,
+        size: CacheSize,
+        algorithm: CacheAlgorithm,
+    ) -> None:
+        super().__init__(specs, options, tensors, device)
+        self._options = CacheOptions(
+            specs, cached_tables(specs), options.feature_table_map, self.quantities, size, algorithm
+        )
+        self._cache: RowCache | None = None  # until a lookup needs it
+
+    def _row_cache(self) -> RowCache:
+        if self._cache is None:
+            with _MAKING_A_CACHE:
+                if self._cache is None:
+                    self._cache = _BufferCache(self._options, self.tensors)
+        return self._cache
+
+    def lease(
+        self, tensors: Mapping[str, Any], layout: _ops.TableLayout, pins: bool, writes: bool
+    ) -> LeasedRows:
+        buffers, _, _ = in_place = super().lease(tensors, layout, pins, writes)
+        weights, step = tensors["weights_uvm"], tensors[STEP]
+        if step.is_meta:
+            return in_place
+        if (owner := owner_of(weights)) is not None and owner() is not self:
+            self.empty_cache()
+            return in_place  # functional_call has put in another module's buffers, with their cache
+        # Torch calls every CUDA tensor shared.
+        if type(step) is Tensor and weights.is_cpu and weights.is_shared():
+            checks.warn("MANAGED_CACHING acts as MANAGED: other processes cannot see a cache")
+            self.empty_cache()
+            return in_place
+        require_real_tensors(step)
+        return self._row_cache().lease(buffers, layout, pins, writes, self)
+
+    def prefetch(self, batch: _ops.Batch) -> None:
+        if not self.tensors[STEP].is_meta:
+            self._row_cache().prefetch(batch)
+
+    def empty_cache(self) -> None:
+        if self._cache is not None:
+            self._cache.empty()
+
+    def watched(self, buffer_name: str, part: Tensor) -> Tensor:
+        return Watched.of(part, weakref.ref(self)) if is_managed(buffer_name) else part
+
+    def cache_stats(self) -> CacheStats:
+        return CacheStats() if self.tensors[STEP].is_meta else self._row_cache().stats()
+
+    def adopt_buffers(self) -> None:
+        super().adopt_buffers()
+        if self.tensors[STEP].is_meta:
+            self._cache = None
+        elif self._cache is not None:
+            self._cache.move_to(self.tensors[STEP].device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.empty_cache()
+        return vars(self) | {"_cache": None}
+
+
+class _BufferCache(RowCache):
+    """The row cache in front of a module's buffers. It notices when those have been replaced."""
+
+    def __init__(self, options: CacheOptions, tensors: ModuleTensors) -> None:
+        self._was_emptied = True
+        self._store = _native.ArrayStore()
+        super().__init__(options, self._store, [], tensors[STEP].device)
+        self._buffers = tensors.buffers
+        self._names = buffer_names(
+            options.quantities, [options.specs[table] for table in options.cached_tables]
+        )
+        self._bound: dict[str, Tensor] = {}
+        self._addresses: list[int] = []
+        self._guards: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> None:
+        """The buffers are Watched, and would empty the cache whenever it used them."""
+        with contextlib.ExitStack() as unless_entered:
+            unless_entered.enter_context(as_plain_tensors())
+            super().__enter__()
+            self._guards.append(unless_entered.pop_all())
+
+    def __exit__(self, *error: object) -> None:
+        with self._guards.pop():
+            super().__exit__(*error)
+
+    def __del__(self) -> None:
+        """Views of the buffers may outlive their module."""
+        if not self._was_emptied and self.is_in_its_process and not sys.is_finalizing():
+            self.empty()
+
+    def empty(self) -> None:
+        if not self._was_emptied:
+            with self:
+                super().empty()
+                self._was_emptied = True
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        if self._was_emptied and self._device.type == "cuda":
+            # Kernels on any stream may since be writing to the rows that the host will read.
+            torch.cuda.synchronize(self._device)
+        self._was_emptied = False
+        addresses = [self._buffers[name].data_ptr() for name in self._names]
+        if addresses == self._addresses:
+            return
+        if self._bound:  # The cached rows belong to the old buffers, whose memory may have moved.
+            self._bind(self._bound)
+            self.native.write_back()
+            self.native.discard_all()
+            self.generation += 1
+        self._bind(self._buffers)
+
+    def _bind(self, buffers: Mapping[str, Tensor]) -> None:
+        specs, cached = self.options.specs, self.options.cached_tables
+        on_host = {name: pinned.host_view(buffers[name]) for name in self._names}
+        for name, quantity in zip(self._names, self.options.quantities, strict=True):
+            buffer, size = on_host[name], quantity.buffer_sizes(specs)[name]
+            fits = (buffer.dtype, buffer.numel()) == (quantity.dtype, size)
+            if not (fits and buffer.is_cpu and buffer.is_contiguous()):
+                raise ValueError(f"{name} must be {size} contiguous {quantity.dtype} on the host")
+            checks.dense_tensor(buffer, name)
+        bound = {name: buffers[name].detach() for name in self._names}
+        find = {**self._buffers, **on_host}.__getitem__
+        views = [quantity.views(specs, find) for quantity in self.options.quantities]
+        columns = [
+            self.row_layout(table).columns(arrays) if table in cached else []
+            for table, arrays in enumerate(zip(*views, strict=True))
+        ]
+        self.native.wait()
+        self._store.bind(columns, {name: view.detach() for name, view in on_host.items()})
+        self._bound, self._addresses = bound, [buffer.data_ptr() for buffer in bound.values()]

@@ -1,0 +1,82 @@
+"""What a store's commit records beside the rows. docs/formats.md describes it."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._config.entries import require_version
+from .._config.enums import SPARSE_TYPES
+from .._config.options import Options
+from .._config.row_layout import RowLayout
+from .._config.specs import TableSpec
+from .clock import Progress
+
+FORMAT_VERSION = 2
+
+
+class Initializer(NamedTuple):
+    """Gives a row that is not stored its weights."""
+
+    seed: int
+    lower: float
+    upper: float
+
+    def for_tables(self, specs: Sequence[TableSpec], options: Options) -> list[_native.Initializer]:
+        """A table goes by its name or, if it has none, by its position."""
+        dims = [spec.dim for spec in specs]
+        blanks = {d: bytes(RowLayout.of(d, options.quantities).blank().tolist()) for d in set(dims)}
+        names = options.table_names or map(str, range(len(dims)))
+        precision = SPARSE_TYPES[options.weights_precision].value
+        return [
+            _native.Initializer(
+                self._key(name), dim, precision, self.lower, self.upper, blanks[dim]
+            )
+            for name, dim in zip(names, dims, strict=True)
+        ]
+
+    def _key(self, table: str) -> int:
+        digest = hashlib.sha256(f"{self.seed}/{table}".encode()).digest()
+        return int.from_bytes(digest[:8], "little")
+
+
+class Record(NamedTuple):
+    layout: dict[str, Any]
+    progress: Progress
+    edits: int  # the number of changes to rows outside a step
+
+    @classmethod
+    def decode(cls, text: str, directory: str) -> "Record":
+        saved = json.loads(text)
+        require_version(f"the store in {directory}", saved["format_version"], FORMAT_VERSION)
+        saved.setdefault("starting_rate", None)  # version 1 has none
+        return cls(saved["layout"], Progress(*map(saved.get, Progress._fields)), saved["edits"])
+
+    def encode(self) -> str:
+        header = {"format_version": FORMAT_VERSION, "layout": self.layout}
+        return json.dumps(header | self.progress._asdict() | {"edits": self.edits})
+
+    def require_layout(self, layout: dict[str, Any], directory: str) -> None:
+        for name, own in layout.items():
+            if (stored := self.layout[name]) != own:
+                raise ValueError(
+                    f"the store in {directory} has {name} {stored}, but the module {own}"
+                )
+
+
+def describe_layout(
+    specs: Sequence[TableSpec], options: Options, initializer: Initializer
+) -> dict[str, Any]:
+    """All that gives stored bytes their meaning, and rows that are not stored their value."""
+    states = options.config.states
+    return {
+        "embedding_specs": [[spec.rows, spec.dim] for spec in specs],
+        "table_names": options.table_names,
+        "optimizer": options.config.type.value,
+        "weights_precision": SPARSE_TYPES[options.weights_precision].value,
+        "states": [[s.name, str(s.dtype).removeprefix("torch."), s.initial_value] for s in states],
+        "ssd_init_seed": initializer.seed,
+        "ssd_uniform_init_lower": initializer.lower,
+        "ssd_uniform_init_upper": initializer.upper,
+    }

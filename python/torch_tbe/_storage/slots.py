@@ -1,0 +1,68 @@
+"""The memory of a row cache: tables like any other to the ops, with a row for each slot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _native, _ops
+from .._config.quantity import Quantity, buffer_names
+from .._config.row_layout import RowLayout
+from .._config.specs import TableSpec
+
+# Stochastic rounding must go by a row's id, not by its slot.
+_IDS = Quantity("ids", torch.int64, per_row=True)
+_ALIGNED_ROWS = 32
+
+
+def slot_bytes(layout: RowLayout) -> int:
+    return sum(end - begin for begin, end in layout.spans.values()) + _IDS.dtype.itemsize
+
+
+class Slots:
+    """A pool of ``counts[i]`` slots for the rows of ``layouts[i]``."""
+
+    def __init__(
+        self, layouts: Sequence[RowLayout], counts: Sequence[int], device: torch.device
+    ) -> None:
+        self._layouts, self._counts = layouts, counts
+        self._quantities = quantities = [*layouts[0].quantities, _IDS]
+        self._pools = pools = [
+            TableSpec(-(-count // _ALIGNED_ROWS) * _ALIGNED_ROWS, layout.dim)
+            for count, layout in zip(counts, layouts, strict=True)
+        ]
+        self.buffers = [
+            _ops.allocate(f"the cache of {q.name}", [q.split(pools).dev_size], q.dtype, device)
+            for q in quantities
+        ]
+        self._stream: Any = None
+
+    def native_pools(self, capacities: Sequence[int]) -> list[_native.Pool]:
+        pairs = zip(self._quantities, self.buffers, strict=True)
+        views = [q.views(self._pools, lambda name, own=buffer: own) for q, buffer in pairs]  # type: ignore[misc]
+        pools = []
+        for pool, (*arrays, ids) in enumerate(zip(*views, strict=True)):
+            layout = self._layouts[pool]
+            memory = layout.columns(arrays), ids.data_ptr(), ids.device.index
+            pools.append(_native.Pool(capacities[pool], self._counts[pool], layout.bytes, *memory))
+        return pools
+
+    def places(self, first_buffer: int) -> list[_ops.TablePlace]:
+        """Each pool as a table, if ``buffers`` follow so many others."""
+        names = [""] * first_buffer + buffer_names(self._quantities, self._pools)
+        rounds = any(quantity.dtype.itemsize == 2 for quantity in self._quantities)
+        return [
+            _ops.TablePlace(rows, dim, places[:-1], places[-1] if rounds else None)
+            for rows, dim, places, _ in _ops.places_in_flat_buffers(
+                self._pools, self._quantities, names
+            )
+        ]
+
+    def follow_current_stream(self) -> None:
+        """Work on the slots may move to another stream, which must then wait for the last one."""
+        if not self.buffers[0].is_cuda:
+            return
+        stream = torch.cuda.current_stream(self.buffers[0].device)
+        if self._stream not in (None, stream):
+            stream.wait_stream(self._stream)
+        self._stream = stream

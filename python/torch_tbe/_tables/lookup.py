@@ -1,0 +1,90 @@
+"""The tables and options that a forward call used, kept for its backward."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _ops
+from .._config.enums import BoundsCheckMode, WeightDecayMode
+from .._config.optimizer import RuleArguments
+from .._ops import Batch, TableLayout
+from .._storage.cache import CacheLease
+
+_DECOUPLE_GLOBAL = WeightDecayMode.DECOUPLE_GLOBAL.value
+_RAISE = BoundsCheckMode.RAISE.value
+
+
+class Lookup(NamedTuple):
+    """Its tensors stay out of ``save_for_backward``, where a hook could copy a whole table."""
+
+    buffers: list[Tensor]
+    layout: TableLayout
+    lease: CacheLease | None  # Set only when a table is cached.
+    output_dtype: torch.dtype
+    bounds_check_mode: int
+    bounds_check_warning: Tensor | None
+    rule: RuleArguments
+    learning_rate: Tensor
+    step: Tensor
+    seed: Tensor | None
+    max_gradient: float | None
+    refusal: str  # Why its backward must not update the tables; empty if it may.
+
+    def pool(self, batch: Batch) -> Tensor:
+        if self.lease is None:
+            return self._pool(batch, self.bounds_check_mode)
+        mode, counter = self.bounds_check_mode, self.bounds_check_warning
+        return self.lease.look_up(batch, mode, counter, self._pool)
+
+    def _pool(self, batch: Batch, bounds_check_mode: int) -> Tensor:
+        return _ops.lookup(
+            self.buffers,
+            self.layout,
+            batch,
+            output_dtype=self.output_dtype,
+            bounds_check_mode=bounds_check_mode,
+            bounds_check_warning=self.bounds_check_warning,
+            decay=self.pending_decay() if self.rule.weight_decay_mode == _DECOUPLE_GLOBAL else None,
+        )
+
+    def pool_and_group(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """For a lookup without a lease, since a cache may give its backward other slots."""
+        return _ops.lookup_and_group(
+            self.buffers,
+            self.layout,
+            batch,
+            output_dtype=self.output_dtype,
+            bounds_check_mode=self.bounds_check_mode,
+            bounds_check_warning=self.bounds_check_warning,
+            rule=self.rule,
+            learning_rate=self.learning_rate,
+            step=self.step,
+        )
+
+    def pending_decay(self) -> _ops.PendingDecay | None:
+        rule = self.rule
+        if rule.weight_decay_mode != _DECOUPLE_GLOBAL:
+            return None
+        return _ops.PendingDecay(
+            self.learning_rate, self.step, rule.weight_decay, rule.start_iter, rule.lower_bound
+        )
+
+    def raises_late(self) -> bool:
+        """Whether a bad batch has not raised in forward, so that its update must be skipped."""
+        is_checked_on_gpu = self.lease is None and _ops.runs_cuda_source(self.step)
+        return is_checked_on_gpu and self.bounds_check_mode == _RAISE
+
+    def remember_learning_rate(self) -> Tensor | list[float]:
+        """The rate may change before the backward, which must use this one."""
+        rate = self.learning_rate
+        # A clone would be a tenth of a small step on the CPU.
+        return rate.tolist() if rate.is_cpu and type(rate) is Tensor else rate.clone()
+
+    def with_learning_rate(self, remembered: Tensor | list[float]) -> "Lookup":
+        if not isinstance(remembered, list):
+            return self._replace(learning_rate=remembered)
+        rate = self.learning_rate
+        if rate.tolist() == remembered:
+            return self
+        return self._replace(learning_rate=rate.new_tensor(remembered))

@@ -1,0 +1,329 @@
+"""The one object that knows how to train tables."""
+
+import contextlib
+import itertools
+import operator
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _ops
+from .._config import checks
+from .._config.entries import ANCHOR_NAME
+from .._config.enums import BoundsCheckMode, PoolingMode
+from .._config.optim_type import OptimType
+from .._config.optimizer import MAX_STEP, RuleArguments
+from .._config.options import Options
+from .._config.quantity import PREV_ITER, Quantity
+from .._ops import Batch, TableLayout
+from .._storage.clock import LEARNING_RATE, SEED, STEP, Clock
+from .._storage.protocol import Storage
+from .._torch_internals import is_exporting, never_compile
+from .autograd import FusedLookup, UnfusedLookup
+from .compiled import CompiledLookup, with_constants
+from .interrupts import uninterrupted
+from .lookup import Lookup
+from .updater import Updater, why_no_update
+
+BatchSizes = Sequence[Sequence[int]]  # per feature and rank
+BOUNDS_CHECK_WARNING = "bounds_check_warning"
+
+_SEQUENCE = PoolingMode.NONE.value
+
+
+class TableSet:
+    """Tables that share an optimizer and a step: their lookups, updates, freezing and decay.
+
+    The local module, the SSD module and each group of a rank's shards have one. It never refers to
+    the module, only to the module's dicts of tensors, to which it adds ``bounds_check_warning``.
+    """
+
+    # For tables whose backward other ranks wait for.
+    needs_backward_when_frozen = False
+
+    def __init__(self, options: Options, storage: Storage, clock: Clock) -> None:
+        self.options = options  # replaced whole by any change
+        self.storage = storage
+        self.clock = clock
+        self.is_fused = options.config.type != OptimType.NONE
+        self.updater = Updater()
+        # As plain integers, since reading an enum would show in the time of a small step.
+        self._pooling_mode = options.pooling_mode.value
+        self._bounds_check_mode = options.bounds_check_mode.value
+        clock.tensors.buffers[BOUNDS_CHECK_WARNING] = torch.zeros_like(clock.step)
+        self.describe()
+
+    def describe(self) -> None:
+        """Tells the ops anew where the rows lie and which tables are frozen."""
+        places, features = self.storage.places(), self.options.feature_table_map
+        frozen = self.updater.frozen
+        self.layout = TableLayout.of(places, features, frozen)
+        self.feature_dims = tuple(places[table].dim for table in features)
+        self.total_dim = sum(self.feature_dims)
+        self.is_any_trainable = len(frozen) < len(places)
+        has_parameters = not self.is_fused and bool(self.clock.tensors.parameters)
+        self._buffer_layouts = (
+            TableLayout.of_each_buffer(places, features, frozen) if has_parameters else []
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.describe()  # torch.load's map_location has moved every tensor, the layout's too
+
+    # Lookups. The caller hands in the module's dicts: the compiler takes a tensor for a buffer only
+    # if it was reached through the module, and would otherwise copy it for a CUDA graph.
+
+    def make_batch(
+        self, indices: Tensor, offsets: Tensor, weights: Tensor | None, sizes: BatchSizes | None
+    ) -> Batch:
+        dims, mode = self.feature_dims, self._pooling_mode
+        if sizes is None:
+            if mode == _SEQUENCE:
+                return Batch(indices, offsets, weights, [], mode, [indices.numel(), dims[0]])
+            shape = [(offsets.numel() - 1) // len(dims), self.total_dim]
+            return Batch(indices, offsets, weights, [], mode, shape)
+        try:
+            ranks, bags = list(map(len, sizes)), list(map(sum, sizes))
+        except TypeError:
+            raise TypeError(
+                "batch_size_per_feature_per_rank must have a list of integers for each feature"
+            ) from None
+        if len(ranks) != len(dims) or not 0 < min(ranks) == max(ranks):
+            raise ValueError(
+                f"batch_size_per_feature_per_rank has lists of lengths {ranks}; "
+                f"each of {len(dims)} features needs one size per rank"
+            )
+        flat = list(itertools.chain.from_iterable(sizes))
+        return Batch(indices, offsets, weights, flat, mode, [sum(map(operator.mul, bags, dims))])
+
+    def begin_lookup(
+        self,
+        buffers: Mapping[str, Any],
+        tables: Mapping[str, Any],
+        *,
+        is_training: bool,
+        has_backward: bool = False,
+        updates: bool = False,
+        rule: RuleArguments | None = None,
+    ) -> Lookup:
+        """Leases the rows, and notes the options as they are now. ``tables`` holds the rows."""
+        options, pins = self.options, is_training and has_backward
+        rows, layout, lease = self.storage.lease(tables, self.layout, pins, pins and updates)
+        return Lookup(
+            rows,
+            layout,
+            lease,
+            options.output_dtype,
+            self._bounds_check_mode,
+            buffers[BOUNDS_CHECK_WARNING],
+            options.config.arguments if rule is None else rule,
+            buffers[LEARNING_RATE],
+            buffers[STEP],
+            buffers[SEED] if options.stochastic_rounding else None,
+            options.max_gradient,
+            why_no_update(is_training),
+        )
+
+    @never_compile
+    def look_up(
+        self,
+        buffers: Mapping[str, Any],
+        parameters: Mapping[str, Any],
+        batch: Batch,
+        feature_requires_grad: Tensor | None,
+        is_training: bool,
+    ) -> Tensor:
+        """The output's backward updates the tables or, if they are not fused, gives a gradient."""
+        anchor, has_backward = parameters.get(ANCHOR_NAME), torch.is_grad_enabled()
+        lookup = self.begin_lookup(
+            buffers,
+            buffers if self.is_fused else parameters,
+            is_training=is_training,
+            has_backward=has_backward,
+            updates=anchor is not None and anchor.requires_grad,
+        )
+        try:
+            if not has_backward or is_exporting():
+                return lookup.pool(batch)
+            trains = self.is_any_trainable or self.needs_backward_when_frozen
+            if self.is_fused or not trains:
+                call = lookup, self.updater, batch, feature_requires_grad
+                output: Tensor = FusedLookup.apply(
+                    call, batch.sample_weights, anchor if trains else None
+                )
+                return output
+            if lookup.bounds_check_mode == BoundsCheckMode.RAISE:
+                # A bad batch must leave no gradient, and this step waits for the device anyway.
+                lookup = lookup._replace(bounds_check_mode=BoundsCheckMode.FATAL.value)
+            call = lookup, self.updater, batch, feature_requires_grad
+            weights, layouts = batch.sample_weights, self._buffer_layouts
+            unfused: Tensor = UnfusedLookup.apply(call, weights, anchor, layouts, *lookup.buffers)
+            return unfused
+        except (ValueError, RuntimeError) as error:
+            self._name_tables_in(error)
+            raise
+
+    def can_look_up_in_graph(self) -> bool:
+        """The host picks a cache's slots, and a sparse gradient cannot leave a compiled graph."""
+        has_no_gradient = self.is_fused or not torch.is_grad_enabled() or is_exporting()
+        return has_no_gradient and not self.storage.has_cache
+
+    def look_up_in_graph(
+        self,
+        buffers: Mapping[str, Any],
+        parameters: Mapping[str, Any],
+        batch: Batch,
+        feature_requires_grad: Tensor | None,
+        is_training: bool,
+    ) -> Tensor:
+        """``look_up`` as the compiler traces it."""
+        config, tables = self.options.config, buffers if self.is_fused else parameters
+        lookup = self.begin_lookup(
+            buffers, tables, is_training=is_training, rule=config.for_reading
+        )
+        lookup = with_constants(lookup)
+        if not torch.is_grad_enabled() or is_exporting():
+            return lookup.pool(batch)
+        trains = self.is_any_trainable or self.needs_backward_when_frozen
+        output: Tensor = CompiledLookup.apply(
+            lookup,
+            batch.indices,
+            batch.offsets,
+            batch.sample_weights,
+            (batch.batch_sizes, batch.pooling_mode, batch.output_shape),
+            feature_requires_grad,
+            self.updater.key,
+            parameters[ANCHOR_NAME] if trains else None,
+            config.packed,
+        )
+        return output
+
+    # Errors.
+
+    def raise_late_error(self) -> None:
+        """On CUDA, the error of a bad batch waits for the next lookup, or for this call."""
+        if self._bounds_check_mode != BoundsCheckMode.RAISE or torch.compiler.is_compiling():
+            return
+        try:
+            self.storage.raise_late_error()
+        except (ValueError, RuntimeError) as error:
+            self._name_tables_in(error)
+            raise
+
+    def forget_late_errors(self) -> None:
+        """They wait at an address, so new buffers could inherit those of tables that are gone."""
+        with contextlib.suppress(ValueError, RuntimeError):
+            self.raise_late_error()
+        counter = self.clock.tensors[BOUNDS_CHECK_WARNING]
+        if _ops.runs_cuda_source(counter) and _ops.is_real(counter) and not counter.any():
+            with contextlib.suppress(ValueError, RuntimeError):
+                _ops.raise_late_error(counter)
+
+    def _name_tables_in(self, error: Exception) -> None:
+        """The ops know tables by number only."""
+        if error.args and isinstance(error.args[0], str):
+            label = self.options.label
+            text = re.sub(r"(?<=, )table (\d+)", lambda m: label(int(m[1])), error.args[0])
+            error.args = (text, *error.args[1:])
+
+    # Between steps.
+
+    def views(self, quantity: Quantity) -> list[Any]:
+        self.raise_late_error()
+        return self.storage.views(quantity)
+
+    def state_views(self) -> list[dict[str, Any]]:
+        """For each table, a view of each state by its name."""
+        views = {state.name: self.views(state) for state in self.options.config.states}
+        tables = range(len(self.storage.specs))
+        return [{name: each[table] for name, each in views.items()} for table in tables]
+
+    def get_step(self) -> int:
+        self.raise_late_error()
+        return int(self.clock.step)
+
+    def set_step(self, step: object) -> None:
+        self.clock.step.fill_(checks.integer(step, "step", 0, MAX_STEP))
+
+    def set_learning_rate(self, value: object) -> None:
+        rate = checks.non_negative(value, "learning_rate")
+        if self.options.config.type == OptimType.NONE and rate != self.clock.get_rate():
+            checks.warn(f"learning_rate={rate} has no effect: the optimizer is NONE")
+        self.clock.set_rate(rate)
+
+    def set_hyper_parameters(self, given: Mapping[str, float]) -> None:
+        """Sets ``lr`` and others by name: all of them or, if one is bad, none."""
+        values = dict(given)
+        rate = checks.non_negative(values.pop("lr", self.clock.get_rate()), "lr")
+        self.change(config=self.options.config.with_values(values))
+        self.set_learning_rate(rate)
+
+    def change(self, **options: Any) -> None:
+        """For options that neither the storage nor the layout depends on."""
+        self.options = replace(self.options, **options)
+
+    @property
+    def frozen(self) -> frozenset[int]:
+        return self.updater.frozen
+
+    def freeze(self, tables: Iterable[int | str] | None) -> None:
+        chosen = self.options.choose_tables(tables, len(self.storage.specs))
+        self.stop_decay(chosen)
+        self.updater.set_frozen(self.frozen | chosen)
+        self.describe()
+
+    def unfreeze(self, tables: Iterable[int | str] | None) -> None:
+        chosen = self.options.choose_tables(tables, len(self.storage.specs))
+        self.updater.set_frozen(self.frozen - chosen)
+        self.describe()
+
+    # Global weight decay.
+
+    def pending_decay(self) -> _ops.PendingDecay | None:
+        """``None`` if no row can be owed any."""
+        decay, step = self.options.config.global_decay, self.clock.step
+        if decay is None or step.is_meta:
+            return None
+        return _ops.PendingDecay(self.clock.tensors[LEARNING_RATE], step, *decay)
+
+    def pay_decay(self, tables: Collection[int], then_stop: bool = False) -> None:
+        """Stores the rows with the decay that they are owed."""
+        if not tables or (decay := self.pending_decay()) is None:
+            return
+        self.raise_late_error()
+        storage, weights = self.storage, self.options.weights
+        seed = self.clock.seed if self.options.stochastic_rounding else None
+        for table in sorted(tables):
+            for ids in storage.ids(table):
+                stored = ids, *storage.read(table, ids, [weights, PREV_ITER])
+                own_ids, rows, before = (each.to(decay.step.device) for each in stored)
+                after = before.clone()
+                _ops.apply_decay(rows, after, decay, seed=seed, table=table, ids=own_ids)
+                if not torch.equal(after.zero_() if then_stop else after, before):
+                    with uninterrupted():
+                        storage.write(table, ids, {weights: rows, PREV_ITER: after}, is_edit=False)
+
+    def stop_decay(self, tables: Collection[int]) -> None:
+        """Pays what the rows are owed and marks them as never updated, so that they stay put."""
+        self.pay_decay(tables, then_stop=True)
+
+    def forgive_decay(self) -> None:
+        """For weights that are all new: they owe nothing of what the old ones did."""
+        for table in range(len(self.storage.specs) if self.pending_decay() else 0):
+            for ids in self.storage.ids(table):
+                self.storage.write(table, ids, {PREV_ITER: torch.zeros_like(ids)}, is_edit=False)
+
+    def set_weights(self, table: int, ids: Tensor, weights: Tensor) -> None:
+        """These rows then owe no decay. Their other states stay."""
+        forgiven = {PREV_ITER: torch.zeros_like(ids)} if self.pending_decay() else {}
+        self.storage.write(table, ids, {self.options.weights: weights} | forgiven)
+
+
+class HasTableSet(nn.Module):
+    """A module with one ``TableSet``. The attribute is for this package, and is no public name."""
+
+    table_set: TableSet

@@ -1,0 +1,167 @@
+"""Makes the fused update of a ``TableSet``: one for each backward pass, at its end."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _ops
+from .._ops import TableLayout
+from .._torch_internals import is_any_autocast_enabled, static_integers
+from .backward_pass import leave_for_the_end
+from .gradient import OutputGradient, merge
+
+_by_key: "weakref.WeakValueDictionary[int, Updater]" = weakref.WeakValueDictionary()
+_keys = itertools.count()
+
+IN_EVAL_MODE = (
+    "this backward would update tables that were looked up in eval mode; call train() on the "
+    "model to train them, or freeze() on the tables to leave them as they are"
+)
+UNDER_FLOAT16_AUTOCAST = (
+    "this backward would update tables that were looked up under float16 autocast, where a "
+    "GradScaler scales the gradient and a fused update cannot undo that; use dtype=torch.bfloat16 "
+    "without a scaler, or optimizer=OptimType.NONE with a SparseOptimizer"
+)
+
+
+def why_no_update(is_training: bool) -> str:
+    """Why the backward of a lookup made now must raise. Empty if it may update."""
+    if not is_training:
+        return IN_EVAL_MODE
+    if is_any_autocast_enabled():
+        for device in ("cpu", "cuda"):
+            is_enabled = torch.is_autocast_enabled(device)
+            if is_enabled and torch.get_autocast_dtype(device) == torch.float16:
+                return UNDER_FLOAT16_AUTOCAST
+    return ""
+
+
+class Updater:
+    """What a backward needs to know of its tables as they are now.
+
+    It refers to no rows, so a loss that is kept does not keep them alive.
+    """
+
+    def __init__(
+        self,
+        frozen: frozenset[int] = frozenset(),
+        require_no_replicas: Callable[[], None] | None = None,
+    ) -> None:
+        self.set_frozen(frozen)
+        self.require_no_replicas = require_no_replicas  # Set once DDP or FSDP has the module.
+        self._lock = threading.Lock()
+        self._last_stream: Any = None
+        key = next(_keys)
+        self.key = static_integers([key])  # stands for this object in a compiled graph
+        _by_key[key] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Updater, (self.frozen, self.require_no_replicas)
+
+    @classmethod
+    def with_key(cls, key: Tensor) -> "Updater | None":
+        return _by_key.get(int(key))
+
+    def set_frozen(self, tables: frozenset[int]) -> None:
+        self.frozen = tables
+        self._last_tables: tuple[Tensor | None, Tensor | None] = None, None
+
+    def still_trainable(self, layout: TableLayout) -> TableLayout | None:
+        """``layout`` less the tables that have been frozen since. ``None`` if that leaves none."""
+        if not self.frozen:
+            return layout
+        given, tables = self._last_tables
+        if given is not layout.tables:
+            result = layout.with_frozen(self.frozen)
+            tables = result.tables if any(result.trainable()) else None
+            self._last_tables = layout.tables, tables
+        return None if tables is None else layout._replace(tables=tables)
+
+    def accepts(self, gradient: OutputGradient) -> bool:
+        """Whether the gradient trains anything. Raises if it would, but must not."""
+        lookup = gradient.lookup
+        if self.frozen and self.still_trainable(lookup.layout) is None:
+            return False
+        if lookup.refusal:
+            raise RuntimeError(lookup.refusal)
+        if self.require_no_replicas is not None:
+            self.require_no_replicas()
+        return True
+
+    def add(self, gradient: OutputGradient) -> bool:
+        """Has the running backward pass end with an update. Returns whether it will."""
+        if not self.accepts(gradient):
+            return False
+        # Under functional_call, the lookups of one module may read different buffers.
+        buffers, _, lease = gradient.lookup[:3]
+        self.defer(gradient, id(buffers[0] if lease is None else lease.cache), self.update)
+        return True
+
+    def defer(
+        self, gradient: OutputGradient, key: Hashable, use: Callable[[list[OutputGradient]], None]
+    ) -> None:
+        """When the backward pass has succeeded, ``use`` gets all the gradients with that key."""
+        values = gradient.values
+        is_on_gpu = values.is_cuda and type(values) is Tensor
+        stream = torch.cuda.current_stream(values.device) if is_on_gpu else None
+        leave_for_the_end((self, key), partial(self._finish, use), (gradient, stream))
+
+    def _finish(
+        self, use: Callable[[list[OutputGradient]], None], items: list[tuple[OutputGradient, Any]]
+    ) -> None:
+        gradients = [gradient for gradient, _ in items]
+        with self._lock:
+            if items[0][1] is None:
+                use(gradients)
+                return
+            # Autograd ran each backward on the stream of its forward, and this on its caller's.
+            current = torch.cuda.current_stream(items[0][1].device)
+            others = {stream for _, stream in items} - {current}
+            has_changed = self._last_stream is not None and self._last_stream != current
+            if has_changed and not torch.cuda.is_current_stream_capturing():
+                current.wait_stream(self._last_stream)  # another thread's update
+            self._last_stream = current
+            for stream in others:
+                current.wait_stream(stream)
+            use(gradients)
+            for stream in others:  # which will reuse the gradient's memory
+                stream.wait_stream(current)
+
+    def update(self, gradients: Sequence[OutputGradient]) -> None:
+        """Applies the rule once, to the sum of these gradients of the same rows."""
+        if (first := gradients[0].lookup.lease) is None:
+            self._apply(gradients[0] if len(gradients) == 1 else merge(gradients))
+            return
+        leases: list[Any] = [each.lookup.lease for each in gradients]
+        with first.cache:
+            in_slots = [
+                OutputGradient(each.lookup, lease.in_slots(each.batch, updates=True), each.values)
+                for each, lease in zip(gradients, leases, strict=True)
+            ]
+            self._apply(merge(in_slots))
+        for lease in leases:
+            lease.release()
+
+    def _apply(self, gradient: OutputGradient) -> None:
+        lookup, batch, values, grouping = gradient
+        if (layout := self.still_trainable(lookup.layout)) is None:
+            return
+        _ops.update(
+            lookup.buffers,
+            layout,
+            batch,
+            values,
+            rule=lookup.rule,
+            learning_rate=lookup.learning_rate,
+            step=lookup.step,
+            seed=lookup.seed,
+            max_gradient=lookup.max_gradient,
+            grouping=grouping,
+            skip_bad_batch=lookup.raises_late(),
+        )

@@ -1,0 +1,1 @@
+"""Which rank holds what: groups of tables, placements, plans and the planner."""

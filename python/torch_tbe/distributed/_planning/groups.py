@@ -1,0 +1,126 @@
+"""Which tables share one fused optimizer, and so one ``TableSet`` on each rank."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ... import _native
+from ..._config import checks
+from ..._config.enums import BoundsCheckMode
+from ..._config.options import DEFAULT_LEARNING_RATE, Options, read_options
+from ..._config.specs import TableSpec
+from ..._config.store_options import StoreOptions, read_store_options
+from ..._config.table import Table, features_of, initial_range, read_table
+from ..._interop import fbgemm_arguments
+
+_PUT_ON_SSD = ("ssd_storage_directory", "backend_type")
+_STORE_PREFIXES = ("ssd_", "cache_", "backend_")
+_SHARED_ONLY = ("output_dtype", "bounds_check_mode")
+_SET_ELSEWHERE = {
+    "pooling_mode": "Table's pooling",
+    "table_names": "Table's name",
+    "feature_table_map": "Table's features",
+    "device": "the argument device",
+}
+
+
+@dataclass
+class Group:
+    """Tables with equal fused parameters."""
+
+    options: Options
+    store_options: StoreOptions | None  # Set only for SSD tables.
+    tables: list[Table] = field(default_factory=list)
+
+    @property
+    def on_ssd(self) -> bool:
+        return self.store_options is not None
+
+    @property
+    def names(self) -> list[str]:
+        return [table.name for table in self.tables]
+
+    def row_bytes(self, columns: int) -> int:
+        return sum(
+            (1 if q.per_row else columns) * q.dtype.itemsize for q in self.options.quantities
+        )
+
+    def settings(self) -> str:
+        """What the fused parameters come to, however they were spelled."""
+        config, rate = self.options.config, self.options.learning_rate
+        rate = DEFAULT_LEARNING_RATE if rate is None else rate
+        spelled_out = {"config": (config.arguments, config.states), "learning_rate": rate}
+        return repr(vars(self.options) | spelled_out)
+
+    def options_of_shards(self, world_size: int) -> Options:
+        """Shards only sum good ids, in FP32: the rank that owns a batch checks, clips and casts.
+
+        Each rank's bags of each feature are a feature of their own, so nothing needs reordering.
+        """
+        features = [t for t, table in enumerate(self.tables) for _ in features_of(table)]
+        return replace(
+            self.options,
+            feature_table_map=features * world_size,
+            table_names=self.names,
+            output_dtype=torch.float32,
+            bounds_check_mode=BoundsCheckMode.IGNORE,
+            max_gradient=None,
+        )
+
+
+def read_tables(
+    tables: Sequence[Table], fused_params: Mapping[str, Any] | None
+) -> tuple[list[Table], list[Group]]:
+    """The checked tables, in their order and in groups."""
+    if not isinstance(tables, Sequence) or len(tables) == 0:
+        raise ValueError(f"tables is {tables!r}; it needs a list of at least one Table")
+    checked = [read_table(position, table) for position, table in enumerate(tables)]
+    _require_distinct("table", [table.name for table in checked])
+    _require_distinct("feature", [name for table in checked for name in features_of(table)])
+    groups: dict[str, Group] = {}
+    for table in checked:
+        try:
+            key, group = _group_of(table, fused_params or {})
+        except ValueError as error:
+            raise ValueError(f"table {table.name!r}: {error}") from None
+        groups.setdefault(key, group).tables.append(table)
+    return checked, list(groups.values())
+
+
+def _require_distinct(kind: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"{count} {kind}s are named {name!r}; each needs a name of its own")
+
+
+def _group_of(table: Table, shared: Mapping[str, Any]) -> tuple[str, Group]:
+    """An empty group, and a key that is equal for the tables that belong in it."""
+    own = table.fused_params or {}
+    if not (isinstance(own, Mapping) and isinstance(shared, Mapping)):
+        raise ValueError("fused_params must be a dict of arguments by name")
+    for name in own.keys() & _SHARED_ONLY:
+        raise ValueError(f"{name} holds for all tables; set it in the module's fused_params")
+    arguments = {**shared, **own}
+    for name in arguments.keys() & _SET_ELSEWHERE:
+        raise ValueError(f"{name} is no fused parameter; use {_SET_ELSEWHERE[name]}")
+    store = {n: arguments.pop(n) for n in list(arguments) if n.startswith(_STORE_PREFIXES)}
+    group = Group(read_options([TableSpec(0, table.dim)], **arguments), None)
+
+    if store.keys() & _PUT_ON_SSD:
+        bounds = {"lower": table.weight_init_min, "upper": table.weight_init_max}
+        store |= {f"ssd_uniform_init_{end}": b for end, b in bounds.items() if b is not None}
+        ours = fbgemm_arguments.OF_SSD_MODULE.remove_from(store)
+        group.store_options = read_store_options(group.options.weights_precision, **ours)
+    elif store:
+        raise ValueError(f"{', '.join(store)} is for SSD tables; give {' or '.join(_PUT_ON_SSD)}")
+    else:
+        checks.integer(table.rows, "rows, in memory,", 1, _native.MAX_ROWS)
+        low, high = initial_range(table)
+        if not -math.inf < low <= high < math.inf:
+            raise ValueError(f"weight_init_min {low} to weight_init_max {high} is no finite range")
+    # Directories are numbered by group, so what counts as the same store arguments must not change.
+    return group.settings() + repr(sorted(store.items())), group

@@ -1,0 +1,1 @@
+"""What a rank holds: a ``TableSet`` for each group of tables, its steps, and its moves."""
