@@ -44,4 +44,4 @@ def emulates_cuda() -> bool:
 
 
 def runs_cuda_source(tensor: Tensor) -> bool:
-    return tensor.is_cuda or (tensor.is_cpu and emulates_cuda())
+    return tensor.is_cuda or (emulates_cuda() and tensor.is_cpu)

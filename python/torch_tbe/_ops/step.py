@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._config.optimizer import RuleArguments
 from .._torch_internals import argument_names, without_python_wrapper
@@ -24,6 +25,7 @@ _SPARSE_GRADIENT = find_op("tbe::sparse_gradient")
 _ROW_GRADIENTS = find_op("_tbe::row_gradients")
 _PER_SAMPLE_WEIGHTS_GRADIENT = find_op("tbe::per_sample_weights_gradient")
 
+_call_lookup = without_python_wrapper(_LOOKUP)
 _call_update = without_python_wrapper(_UPDATE)
 _HOST = torch.device("cpu")
 
@@ -38,7 +40,8 @@ def lookup(
     bounds_check_warning: Tensor | None = None,
     decay: PendingDecay | None = None,
 ) -> Tensor:
-    output: Tensor = _LOOKUP(
+    call = _LOOKUP if is_dynamo_compiling() else _call_lookup
+    output: Tensor = call(
         buffers,
         layout.tables,
         layout.feature_tables,
@@ -114,6 +117,9 @@ def update(
     grouping: Tensor | None = None,
     skip_bad_batch: bool = False,
 ) -> None:
+    # Torch takes a while to convert each argument, so the last eight are passed only if one is set.
+    last = *rule[2:], layout.row_ids, grouping, skip_bad_batch
+    is_any_set = grouping is not None or layout.row_ids is not None or any(last)
     _call_update(
         buffers,
         layout.tables,
@@ -126,10 +132,7 @@ def update(
         learning_rate,
         step,
         seed,
-        *rule[2:],
-        layout.row_ids,
-        grouping,
-        skip_bad_batch,
+        *(last if is_any_set else ()),
     )
 
 

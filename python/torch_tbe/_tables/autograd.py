@@ -31,7 +31,7 @@ class FusedLookup(torch.autograd.Function):
     ) -> Tensor:
         lookup, updater, batch, feature_requires_grad = call
         ctx.save_for_backward(batch.indices, batch.offsets, sample_weights, feature_requires_grad)
-        if ctx.needs_input_grad[2] and lookup.lease is None and _ops.runs_cuda_source(lookup.step):
+        if _ops.runs_cuda_source(lookup.step) and lookup.lease is None and ctx.needs_input_grad[2]:
             output, rate, ctx.grouping = lookup.pool_and_group(batch)
         else:
             rate, ctx.grouping = lookup.remember_learning_rate(), None  # type: ignore[assignment]

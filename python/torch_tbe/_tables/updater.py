@@ -99,8 +99,9 @@ class Updater:
         if not self.accepts(gradient):
             return False
         # Under functional_call, the lookups of one module may read different buffers.
-        buffers, _, lease = gradient.lookup[:3]
-        self.defer(gradient, id(buffers[0] if lease is None else lease.cache), self.update)
+        lookup = gradient.lookup
+        rows = lookup.buffers[0] if lookup.lease is None else lookup.lease.cache
+        self.defer(gradient, id(rows), self.update)
         return True
 
     def defer(
