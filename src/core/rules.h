@@ -9,6 +9,7 @@
 #include "core/rules/ftrl.h"
 #include "core/rules/lamb.h"
 #include "core/rules/lars.h"
+#include "core/rules/rmsprop.h"
 #include "core/rules/sgd.h"
 
 namespace tbe {
@@ -26,8 +27,9 @@ struct RuleList {
 };
 
 // A new rule joins here.
-using UpdateRules = RuleList<Sgd, Adagrad<Per::kElement>, Adagrad<Per::kRow>, Adam<Per::kElement>,
-                             Adam<Per::kRow>, Lamb<Per::kElement>, Lamb<Per::kRow>, Lars, Ftrl>;
+using UpdateRules =
+    RuleList<Sgd, Adagrad<Per::kElement>, Adagrad<Per::kRow>, Adam<Per::kElement>, Adam<Per::kRow>,
+             Lamb<Per::kElement>, Lamb<Per::kRow>, Lars, Ftrl, Rmsprop>;
 
 struct RuleSpec {
   int index;  // in UpdateRules

@@ -280,6 +280,7 @@ TEST(Module, NoOptimizerAccumulatesACoalescedFloatGradient) {
 TEST(Module, EachOptimizerGetsItsOwnOptions) {
   // The weight, from 1, after gradients of 2 and then -1 at a learning rate of 1.
   const double adagrad = 1 - 2 / (std::sqrt(5 + 4) + 1) + 1 / (std::sqrt(5 + 4 + 1) + 1);
+  // With alpha 3/4, RMSprop's average is 1 both times.
   // With betas 1/2 and 3/4, the unbiased means are 2 and then 0.
   const double adam = (1 - 2.0 / (2 + 1) - 0.125) * (1 - 0.125);
   const std::pair<OptimizerOptions, double> cases[] = {
@@ -290,6 +291,7 @@ TEST(Module, EachOptimizerGetsItsOwnOptions) {
       {{.name = "exact_adagrad", .eps = 1, .initial_accumulator_value = 5}, adagrad},
       {{.name = "exact_row_wise_adagrad", .eps = 1, .initial_accumulator_value = 5}, adagrad},
       {{.name = "adam", .eps = 1, .beta1 = 0.5, .beta2 = 0.75, .weight_decay = 0.125}, adam},
+      {{.name = "rmsprop", .eps = 1, .hyper_parameters = {{"alpha", 0.75}}}, 0 + 0.5},
       {{.name = "lars_sgd", .eta = 0.25, .momentum = 0.5}, 0.75 - (0.125 - 0.25 * 0.75)}};
   for (auto [optimizer, expected] : cases) {
     optimizer.learning_rate = 1;
@@ -406,6 +408,8 @@ TEST(Module, RefusesBadOptionsByNameWhenItIsMade) {
       {{.name = "none", .learning_rate = 1}, "learning_rate has no effect"},
       {{.name = "adam", .beta1 = 1}, "beta1 is 1"},
       {{.momentum = 0.5}, "momentum has no effect"},
+      {{.hyper_parameters = {{"alpha", 0.5}}}, "alpha has no effect"},
+      {{.name = "adam", .eps = 1, .hyper_parameters = {{"eps", 2}}}, "eps is given both"},
       {{.initial_accumulator_value = 1}, "initial_accumulator_value has no effect"},
       {{.weight_decay = 0.1}, "weight_decay has no effect"},
       {{.name = "adam", .weight_decay_mode = WeightDecayMode::kL2}, "take weight_decay_mode"},
@@ -502,7 +506,7 @@ void transfer(const Module& source, Module& target) {
 TEST(Module, TrainingGoesOnFromAnArchiveWithTheSameBits) {
   std::vector<Options> cases = {with_every_kind_of_state()};
   for (const char* name : {"exact_sgd", "exact_adagrad", "exact_row_wise_adagrad", "adam", "lamb",
-                           "partial_row_wise_lamb", "lars_sgd", "ftrl", "none"}) {
+                           "partial_row_wise_lamb", "lars_sgd", "ftrl", "rmsprop", "none"}) {
     cases.push_back({.optimizer = {.name = name}, .weights_dtype = at::kHalf});
   }
   for (const Options& options : cases) {

@@ -36,6 +36,7 @@ class OptimType(EqualToFbgemms):
     PARTIAL_ROWWISE_LAMB = "partial_row_wise_lamb"
     LARS_SGD = "lars_sgd"
     FTRL = "ftrl"
+    RMSPROP = "rmsprop"
     NONE = "none"
 
     SGD = "sgd"

@@ -107,7 +107,7 @@ def test_a_rules_default_is_fbgemms(name):
 @pytest.mark.parametrize("name", ENUMS.split())
 def test_enums_have_the_same_members(name):
     ours, theirs = ({m.name: m.value for m in getattr(p, name)} for p in (torch_tbe, fbgemm))
-    own = {"OptimType": {"FTRL": "ftrl"}, "BoundsCheckMode": {"RAISE": 7}}
+    own = {"OptimType": {"FTRL": "ftrl", "RMSPROP": "rmsprop"}, "BoundsCheckMode": {"RAISE": 7}}
     assert ours == theirs | own.get(name, {})
 
 

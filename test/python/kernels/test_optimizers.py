@@ -124,6 +124,24 @@ def test_ftrl_without_regularisation_is_torchs_adagrad():
     torch.testing.assert_close(snapshot(module)[0], weights.detach())
 
 
+@pytest.mark.parametrize("options", [{}, {"alpha": 0.7, "eps": 0.1, "weight_decay": 0.3}])
+def test_rmsprop_is_torchs_on_rows_that_every_batch_touches(options):
+    mode = {"weight_decay_mode": WeightDecayMode.L2} if options else {}
+    module = TableBatchedEmbeddingBags(
+        [(3, 12)], optimizer=OptimType.RMSPROP, device=DEVICE, **options, **mode
+    )
+    module.init_embedding_weights_uniform(-1, 1)
+    weights = snapshot(module)[0].requires_grad_()
+    rmsprop = torch.optim.RMSprop([weights], **options)
+    for _ in range(10):
+        weights.grad = uniform(3, 12)
+        rmsprop.step()
+        run_step(module, batch_of([[0], [1], [2]]), lambda *_: weights.grad)
+    torch.testing.assert_close(snapshot(module)[0], weights.detach())
+    (state,) = module.get_optimizer_state()
+    torch.testing.assert_close(state["square_avg"].cpu(), rmsprop.state[weights]["square_avg"])
+
+
 def test_ftrl_makes_small_weights_exactly_zero():
     """By the paper: z = g, and w = -(z - sign(z) l1) / ((beta + |g|) / rate + l2) if |z| > l1."""
     module = make_module([(1, 4)], torch.zeros, optimizer=OptimType.FTRL)

@@ -38,6 +38,7 @@ HYPER_PARAMETERS = {
     OptimType.PARTIAL_ROWWISE_LAMB: _ADAM,
     OptimType.LARS_SGD: {"learning_rate": 0.1, "momentum": 0.7, "eta": 0.5},
     OptimType.FTRL: {**_ADAGRAD, "ftrl_l1": 0.3, "ftrl_l2": 0.5},
+    OptimType.RMSPROP: {**_ADAGRAD, "alpha": 0.8},
     OptimType.NONE: {},
 }
 

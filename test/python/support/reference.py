@@ -21,6 +21,7 @@ STATES = {
     "PARTIAL_ROWWISE_LAMB": {"momentum1": "element", "momentum2": "row"},
     "LARS_SGD": {"momentum1": "element"},
     "FTRL": {"momentum1": "element", "momentum2": "element"},
+    "RMSPROP": {"momentum1": "element"},
     "NONE": {},
 }
 
@@ -84,6 +85,7 @@ class Reference:
         eta=0.001,
         ftrl_l1=0.0,
         ftrl_l2=0.0,
+        alpha=0.99,
         initial_accumulator_value=0.0,
         weight_decay=0.0,
         weight_decay_mode=None,
@@ -101,7 +103,7 @@ class Reference:
         self.lower_bound = getattr(global_weight_decay, "lower_bound", 0.0)
         self.learning_rate, self.weight_decay, self.eps = learning_rate, weight_decay, eps
         self.beta1, self.beta2, self.momentum, self.eta = beta1, beta2, momentum, eta
-        self.ftrl_l1, self.ftrl_l2 = ftrl_l1, ftrl_l2
+        self.ftrl_l1, self.ftrl_l2, self.alpha = ftrl_l1, ftrl_l2, alpha
         self.max_gradient = max_gradient if gradient_clipping else torch.inf
         self.max_norm = max_norm
         self.states = [self._new_states(table, initial_accumulator_value) for table in self.weights]
@@ -241,7 +243,7 @@ class Reference:
         elif self.optimizer.endswith(("ADAM", "LAMB")):
             w, state = self._adam_or_lamb(w, g, lr, *state)
         else:
-            w, state = self._sgd_or_adagrad(w, g, lr, *state)
+            w, state = self._sgd_adagrad_or_rmsprop(w, g, lr, *state)
         if self.max_norm > 0:
             w = w * (self.max_norm / norm(w)).clamp(max=1)
 
@@ -254,14 +256,17 @@ class Reference:
     def _squares(self, g):
         return g.square().mean(dim=1, keepdim=True) if "ROWWISE" in self.optimizer else g.square()
 
-    def _sgd_or_adagrad(self, w, g, lr, m=None):
+    def _sgd_adagrad_or_rmsprop(self, w, g, lr, m=None):
         if self.decay_mode == "L2":
             g = g + self.weight_decay * w
         elif self.decay_mode != "NONE":
             w = w * (1 - lr * self.weight_decay)
         if m is None:
             return w - lr * g, []
-        m = m + self._squares(g)
+        if self.optimizer == "RMSPROP":
+            m = self.alpha * m + (1 - self.alpha) * g.square()
+        else:
+            m = m + self._squares(g)
         return w - lr * g / (m.sqrt() + self.eps), [m]
 
     def _adam_or_lamb(self, w, g, lr, m, v):
