@@ -154,6 +154,13 @@ def is_sharded_tensor(value: object) -> bool:
     return isinstance(value, ShardedTensor)
 
 
+def place_in_checkpoint(file: str, offset: int, length: int) -> Any:
+    """What the index of ``torch.distributed.checkpoint`` has for each part."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo  # slow to import
+
+    return _StorageInfo(file, offset, length)
+
+
 # Modules.
 
 

@@ -129,9 +129,24 @@ void bind_sources(py::module_& module) {
             return std::pair(ids.size(), cursor);
           },
           Unlocked())
+      .def(
+          "write_rows",
+          [](Store& self, int32_t table, uintptr_t ids, size_t count, uintptr_t packed,
+             size_t row_bytes) {
+            Rows rows({std::vector(count, table), to_ids(ids, count)}, row_bytes);
+            std::copy_n(pointer<char>(packed), rows.bytes(), rows.row(0));
+            self.write(rows);
+          },
+          Unlocked())
+      .def("copy_rows_from", &Store::copy_rows_from, Unlocked())
+      .def("make_draft", [](Store& self) { return owned_by_this_process(self.make_draft()); })
+      .def("swap_rows", &Store::swap_rows)
       .def("commit", &Store::commit, Unlocked())
-      .def("metadata", &Store::metadata)
-      .def("replace_with", &Store::replace_with, Unlocked())
+      .def("has_uncommitted_rows", &Store::has_uncommitted_rows)
+      .def("commits", &Store::commits)
+      .def("go_to", &Store::go_to, Unlocked())
+      .def("keep_only", &Store::keep_only, Unlocked())
+      .def("withdraw", &Store::withdraw, Unlocked())
       .def("close", &Store::close, Unlocked());
 
   py::class_<Initializer>(module, "Initializer")
@@ -145,6 +160,7 @@ void bind_sources(py::module_& module) {
 
 // Paths come as bytes, since a file's name need not be valid text.
 void bind_files(py::module_& module) {
+  module.def("sync", [](const std::string& path) { store::sync(path); }, Unlocked());
   module.def("create_durably", [](const std::string& directory) { create_durably(directory); });
   module.def("replace_durably",
              [](const std::string& file, const std::string& text) { replace_durably(file, text); });
@@ -220,7 +236,7 @@ void bind_cache(py::module_& module) {
             self.erase(table, to_ids(ids, count), store);
           },
           Unlocked())
-      .def("commit", &RowCache::commit, Unlocked())
+      .def("set_initializers", &RowCache::set_initializers, Unlocked())
       .def("discard_all", &RowCache::discard_all, Unlocked())
       .def(
           "write_back", [](RowCache& self) { self.write_back(); }, Unlocked())

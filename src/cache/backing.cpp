@@ -1,5 +1,7 @@
 #include "cache/backing.h"
 
+#include <algorithm>
+#include <map>
 #include <utility>
 
 namespace tbe::cache {
@@ -20,7 +22,8 @@ Backing::~Backing() {
 
 Backing::Done Backing::read(std::shared_ptr<Rows> rows) {
   return enqueue([this, rows = std::move(rows)] {
-    const std::vector<uint8_t> found = source_->read(*rows);
+    std::vector<uint8_t> found = source_->read(*rows);
+    if (!waiting_.empty()) read_waiting_rows(*rows, found);
     const Keys& keys = rows->keys();
     int64_t count = 0;
     for (size_t i = 0; i < rows->size(); ++i) {
@@ -32,22 +35,50 @@ Backing::Done Backing::read(std::shared_ptr<Rows> rows) {
   });
 }
 
-void Backing::write(std::shared_ptr<const Rows> rows) {
-  enqueue([this, rows = std::move(rows)] {
-    source_->write(*rows);
-    rows_written += static_cast<int64_t>(rows->size());
-    bytes_written += static_cast<int64_t>(rows->bytes());
-  });
-}
-
-void Backing::check() const {
-  if (last_.valid() && last_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
-    last_.get();
+void Backing::read_waiting_rows(Rows& rows, std::vector<uint8_t>& found) const {
+  std::map<std::pair<int32_t, int64_t>, const char*> latest;
+  for (const auto& some : waiting_) {
+    const Keys& keys = some->keys();
+    for (size_t i = 0; i < keys.size(); ++i) latest[{keys.tables[i], keys.ids[i]}] = some->row(i);
+  }
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const auto row = latest.find({rows.keys().tables[i], rows.keys().ids[i]});
+    if (row == latest.end()) continue;
+    std::copy_n(row->second, rows.row_bytes(), rows.row(i));
+    found[i] = 1;
   }
 }
 
-void Backing::wait() const {
+void Backing::write(std::shared_ptr<const Rows> rows) {
+  enqueue([this, rows = std::move(rows)] {
+    waiting_.push_back(rows);
+    try {
+      write_waiting_rows();
+    } catch (const std::exception&) {
+      has_failed_write_ = true;  // the caller tries again, and so gets the error
+    }
+  });
+}
+
+void Backing::write_waiting_rows() {
+  for (; !waiting_.empty(); waiting_.pop_front()) {
+    const Rows& rows = *waiting_.front();
+    source_->write(rows);
+    rows_written += static_cast<int64_t>(rows.size());
+    bytes_written += static_cast<int64_t>(rows.bytes());
+  }
+  has_failed_write_ = false;
+}
+
+void Backing::check() {
+  const bool is_idle =
+      last_.valid() && last_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  if (is_idle || has_failed_write_) wait();
+}
+
+void Backing::wait() {
   if (last_.valid()) last_.get();
+  write_waiting_rows();
 }
 
 Backing::Done Backing::enqueue(std::function<void()> job) {

@@ -207,6 +207,7 @@ void RowCache::drop_prefetches(size_t count) {
 }
 
 void RowCache::use(const Lease& lease, const std::vector<uint8_t>& written) {
+  may_be_dirty_ = may_be_dirty_ || !written.empty();
   lease.team.for_each(static_cast<int64_t>(lease.pieces.size()), [&](int64_t task, int /*worker*/) {
     const Lease::Piece& piece = lease.pieces[task];
     pools_[piece.pool].use(&lease.indices[piece.begin], piece.end - piece.begin,
@@ -234,20 +235,19 @@ void RowCache::write(int32_t table, const std::vector<int64_t>& ids, const char*
 
 void RowCache::erase(int32_t table, const std::vector<int64_t>& ids, Store& source) {
   const Keys keys = {std::vector(ids.size(), table), ids};
+  // If erasing fails, the rows that are left must not be older than the cache's were.
+  const int32_t pool = map_.pool_of(table);
+  write_back(pool, dirty_among(pools_[pool], map_.find(table, ids)));
   discard(table, ids);
-  backing_.enqueue([&] { source.erase(keys); }).get();
+  source.erase(keys);
 }
 
 void RowCache::write_back() {
-  for (int32_t pool = 0; pool < static_cast<int32_t>(pools_.size()); ++pool) {
+  for (int32_t pool = 0; may_be_dirty_ && pool < static_cast<int32_t>(pools_.size()); ++pool) {
     write_back(pool, pools_[pool].dirty_slots());
   }
+  may_be_dirty_ = false;
   backing_.wait();
-}
-
-void RowCache::commit(Store& source, const std::string& metadata) {
-  write_back();
-  backing_.enqueue([&] { source.commit(metadata); }).get();
 }
 
 // Packs some rows while those before them are written.
@@ -278,6 +278,11 @@ void RowCache::discard_all() {
   map_.clear();
   for (SlotPool& pool : pools_) pool.release_all();
   cancel_leases();
+}
+
+void RowCache::set_initializers(std::vector<Initializer> initializers) {
+  wait();
+  backing_.set_initializers(std::move(initializers));
 }
 
 void RowCache::cancel_leases() {

@@ -50,8 +50,7 @@ struct CacheStats {
   int64_t pinned_rows = 0;
 };
 
-// One caller at a time. After a failure of the source, every call that needs it throws
-// that error.
+// One caller at a time. Backing says what happens when the source fails.
 class TBE_EXPORT RowCache {
  public:
   // `runtime` lends its threads, and outlives the cache.
@@ -82,10 +81,12 @@ class TBE_EXPORT RowCache {
 
   // Sends all changed rows to the source.
   void write_back();
-  void commit(Store& source, const std::string& metadata);
 
   // Drops all rows with their changes.
   void discard_all();
+
+  // For rows that do not exist yet. The cache must be empty.
+  void set_initializers(std::vector<Initializer> initializers);
 
   void wait();
   CacheStats stats();
@@ -133,6 +134,7 @@ class TBE_EXPORT RowCache {
   std::deque<Load> loads_;
   uint64_t leases_made_ = 0;
   uint64_t generation_ = 0;
+  bool may_be_dirty_ = false;  // so that listing many tables does not scan the slots for each
   CacheStats stats_;
   Backing backing_;
 };

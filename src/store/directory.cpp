@@ -21,7 +21,8 @@ constexpr int kFormatVersion = 1;
 constexpr const char* kFormatFile = "tbe-format";
 constexpr const char* kLockFile = "tbe-lock";
 constexpr const char* kWork = "tbe-work";
-constexpr const char* kStagedWork = "tbe-work-staged";
+constexpr const char* kSecondWork = "tbe-work-staged";
+constexpr const char* kUnfinished = ".tmp";  // RocksDB ends the name of an unfinished flush so
 constexpr std::string_view kFlushPrefix = "tbe-flush-";
 
 bool starts_with(const std::string& text, std::string_view prefix) {
@@ -47,16 +48,15 @@ void require_format(const fs::path& file) {
 
 Directory::Directory(const std::string& path, Access access) : path_(fs::absolute(path)) {
   if (access == Access::kReadOnly) {
-    if (fs::is_directory(path_)) find_last_flush();
-    if (last_flush_ == 0) throw StoreError("there is no store or snapshot in " + path_.string());
+    if (fs::is_directory(path_)) find_flushes();
+    if (flushes_.empty()) throw StoreError("there is no store or snapshot in " + path_.string());
     return;
   }
   create_durably(path_);
   lock();
   try {
-    find_last_flush();
-    remove_all_but_last_flush();
-    fs::remove_all(work());
+    find_flushes();
+    remove_unfinished_work();
   } catch (...) {
     unlock();
     throw;
@@ -64,17 +64,16 @@ Directory::Directory(const std::string& path, Access access) : path_(fs::absolut
 }
 
 Directory::~Directory() {
-  if (lock_ < 0) return;
-  std::error_code left_for_the_next_opening;
-  fs::remove_all(work(), left_for_the_next_opening);
-  unlock();
+  if (lock_ >= 0) unlock();
 }
 
-fs::path Directory::work() const { return path_ / kWork; }
+fs::path Directory::work(bool second) const { return path_ / (second ? kSecondWork : kWork); }
 
 fs::path Directory::flush(uint64_t number) const {
   return path_ / concatenate(kFlushPrefix, number);
 }
+
+std::vector<uint64_t> Directory::flushes() const { return {flushes_.rbegin(), flushes_.rend()}; }
 
 void Directory::lock() {
   lock_ = ::open((path_ / kLockFile).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
@@ -94,44 +93,71 @@ void Directory::unlock() {
   lock_ = -1;
 }
 
-// The format file is written after the first flush, so it also tells that there must be one.
-void Directory::find_last_flush() {
+// The format file is written once a flush has been kept, so it also tells that there must be one.
+void Directory::find_flushes() {
   const bool has_format = fs::exists(path_ / kFormatFile);
   if (has_format) require_format(path_ / kFormatFile);
   for (const auto& entry : fs::directory_iterator(path_)) {
-    last_flush_ = greater(last_flush_, flush_number(entry.path().filename()));
+    if (const uint64_t number = flush_number(entry.path().filename())) {
+      flushes_.insert(number);
+      last_number_ = greater(last_number_, number);
+    }
   }
-  if (has_format && last_flush_ == 0) {
+  if (has_format && flushes_.empty()) {
     throw StoreError("the store in " + path_.string() + " is damaged: its last flush is missing");
   }
 }
 
-void Directory::remove_all_but_last_flush() const {
-  std::vector<fs::path> stale = {path_ / kStagedWork};
+void Directory::remove_unfinished_work() const {
+  std::vector<fs::path> stale = {work(false), work(true)};
   for (const auto& entry : fs::directory_iterator(path_)) {
     const fs::path& path = entry.path();
-    const bool is_draft = path.extension() == ".tmp";  // RocksDB's name for an unfinished flush
-    const bool is_flush = flush_number(is_draft ? path.stem() : path.filename()) > 0;
-    if (is_flush && path != flush(last_flush_)) stale.push_back(path);
+    if (path.extension() == kUnfinished && flush_number(path.stem()) > 0) stale.push_back(path);
   }
   for (const fs::path& path : stale) fs::remove_all(path);
 }
 
-void Directory::adopt_next_flush() {
-  ++last_flush_;
-  sync(path_);
-  if (!fs::exists(path_ / kFormatFile))
+void Directory::add_next_flush() {
+  flushes_.insert(++last_number_);
+  try {
+    sync(path_);
+  } catch (...) {
+    remove_flush(last_number_);
+    throw;
+  }
+}
+
+// Without the rename, a crash could leave a part of the files under the name of a whole flush.
+void Directory::remove_flush(uint64_t number) {
+  const fs::path unfinished = flush(number).concat(kUnfinished);
+  try {
+    fs::rename(flush(number), unfinished);
+    flushes_.erase(number);
+    sync(path_);
+    fs::remove_all(unfinished);
+  } catch (const fs::filesystem_error&) {
+    return;
+  }
+}
+
+void Directory::keep_only_flush(uint64_t number) {
+  for (const uint64_t other : flushes()) {
+    if (other != number) remove_flush(other);
+  }
+  try {
+    if (fs::exists(path_ / kFormatFile)) return;
     replace_durably(path_ / kFormatFile, concatenate(kFormatVersion, "\n"));
-  remove_all_but_last_flush();
+  } catch (const fs::filesystem_error&) {
+    return;  // the store opens without it, and the next flush tries again
+  }
 }
 
 // RocksDB never changes a table file, so those can be shared.
-void Directory::stage_work(const fs::path& flush) const {
-  const fs::path staged = path_ / kStagedWork;
-  fs::remove_all(staged);
-  fs::create_directory(staged);
+void copy_flush(const fs::path& flush, const fs::path& work) {
+  fs::remove_all(work);
+  fs::create_directory(work);
   for (const auto& entry : fs::directory_iterator(flush)) {
-    const fs::path target = staged / entry.path().filename();
+    const fs::path target = work / entry.path().filename();
     if (entry.path().extension() == ".sst") {
       std::error_code not_linked;
       fs::create_hard_link(entry.path(), target, not_linked);
@@ -141,11 +167,6 @@ void Directory::stage_work(const fs::path& flush) const {
     fs::permissions(target, fs::perms::owner_write, fs::perm_options::add);
     sync(target);
   }
-}
-
-void Directory::adopt_staged_work() const {
-  fs::remove_all(work());
-  fs::rename(path_ / kStagedWork, work());
 }
 
 }  // namespace tbe::store

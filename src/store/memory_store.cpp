@@ -1,4 +1,5 @@
-// A store in host memory. It ends with its process, so a commit only keeps the metadata.
+// A store in host memory. It ends with its process, so it has no commits.
+#include <cstring>
 #include <limits>
 #include <unordered_map>
 
@@ -15,7 +16,7 @@ class HashTable {
   explicit HashTable(size_t row_bytes)
       : row_bytes_(row_bytes), rows_per_block_(divide_up(kBlockBytes, row_bytes)) {}
 
-  [[nodiscard]] char* find(int64_t id) const {
+  [[nodiscard]] char* find(int64_t id) {
     const int32_t place = index_.find(id);
     return place == host::IdIndex::kNone ? nullptr : at(place);
   }
@@ -50,16 +51,19 @@ class HashTable {
   static constexpr size_t kMaxPlaces = std::numeric_limits<int32_t>::max() - 1;
   static constexpr int64_t kUnused = -1;
 
-  [[nodiscard]] char* at(size_t place) const {
-    return blocks_[place / rows_per_block_].get() + place % rows_per_block_ * row_bytes_;
+  [[nodiscard]] char* at(size_t place) {
+    return blocks_[place / rows_per_block_].data() + place % rows_per_block_ * row_bytes_;
   }
 
   void add_place() {
     if (ids_.size() == kMaxPlaces) {
       throw StoreError(concatenate("a table in memory holds at most ", kMaxPlaces, " rows"));
     }
+    // The first block grows with its rows, so that a small table stays small.
     if (ids_.size() == blocks_.size() * rows_per_block_) {
-      blocks_.push_back(std::make_unique<char[]>(rows_per_block_ * row_bytes_));
+      blocks_.emplace_back((blocks_.empty() ? 1 : rows_per_block_) * row_bytes_);
+    } else if (blocks_.size() == 1 && blocks_[0].size() == ids_.size() * row_bytes_) {
+      blocks_[0].resize(lesser(2 * ids_.size(), rows_per_block_) * row_bytes_);
     }
     ids_.push_back(kUnused);
     free_.push_back(static_cast<int32_t>(ids_.size() - 1));
@@ -68,7 +72,7 @@ class HashTable {
   size_t row_bytes_;
   size_t rows_per_block_;
   host::IdIndex index_;
-  std::vector<std::unique_ptr<char[]>> blocks_;
+  std::vector<std::vector<char>> blocks_;
   std::vector<int64_t> ids_;  // by place
   std::vector<int32_t> free_;
 };
@@ -78,7 +82,7 @@ class MemoryStore final : public Store {
   std::vector<uint8_t> read(Rows& rows) override {
     std::vector<uint8_t> found(rows.size());
     for (size_t i = 0; i < rows.size(); ++i) {
-      const HashTable* table = find(rows.keys().tables[i]);
+      HashTable* table = find(rows.keys().tables[i]);
       const char* row = table == nullptr ? nullptr : table->find(rows.keys().ids[i]);
       if (row == nullptr) continue;
       std::memcpy(rows.row(i), row, rows.row_bytes());
@@ -107,15 +111,9 @@ class MemoryStore final : public Store {
     return rows == nullptr ? std::vector<int64_t>() : rows->list(cursor, limit);
   }
 
-  void commit(const std::string& metadata) override { metadata_ = metadata; }
+  std::unique_ptr<Store> make_draft() override { return make_memory_store(); }
 
-  [[nodiscard]] std::optional<std::string> metadata() const override { return metadata_; }
-
-  void replace_with(Store& source, const std::vector<size_t>& row_bytes) override {
-    MemoryStore copy;
-    copy.copy_rows_from(source, row_bytes);
-    tables_ = std::move(copy.tables_);
-  }
+  void swap_rows(Store& draft) override { tables_.swap(dynamic_cast<MemoryStore&>(draft).tables_); }
 
   void close() override { tables_.clear(); }
 
@@ -126,7 +124,6 @@ class MemoryStore final : public Store {
   }
 
   std::unordered_map<int32_t, HashTable> tables_;
-  std::optional<std::string> metadata_;
 };
 
 }  // namespace

@@ -1,17 +1,18 @@
-// Rows in RocksDB, in a Directory. This file and directory.cpp make up libtbe_rocksdb.
+// Rows in RocksDB, in a Directory. This is the entry point of libtbe_rocksdb.
 #include <rocksdb/db.h>
-#include <rocksdb/filter_policy.h>
-#include <rocksdb/table.h>
 #include <rocksdb/utilities/checkpoint.h>
 #include <rocksdb/version.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <future>
 #include <numeric>
+#include <optional>
 
 #include "core/errors.h"
 #include "store/directory.h"
+#include "store/rocksdb_options.h"
 
 namespace tbe::store {
 namespace {
@@ -66,80 +67,28 @@ std::vector<size_t> sorted_order(const Keys& keys) {
   return order;
 }
 
-// With assertions on, as in Debian's build, RocksDB aborts when its own log meets a full disk.
-struct SilentLog final : rocksdb::Logger {
-  SilentLog() : Logger(rocksdb::HEADER_LEVEL) {}
-  using Logger::Logv;
-  void Logv(const char* /*format*/, va_list /*arguments*/) override {}
-};
-
-// For point reads and writes of random keys, whose values do not compress.
-rocksdb::Options tuned_options() {
-  rocksdb::BlockBasedTableOptions table;
-  table.no_block_cache = true;  // the row cache has the rows that are read again
-  table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
-  table.index_block_restart_interval = 8;
-  table.format_version = 5;
-
-  rocksdb::Options options;
-  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
-  options.compression = rocksdb::kNoCompression;
-  // Levels would rewrite a row with a random key some tens of times.
-  options.compaction_style = rocksdb::kCompactionStyleUniversal;
-  options.compaction_options_universal.max_size_amplification_percent = 100;
-  options.compaction_options_universal.min_merge_width = 4;
-  options.compaction_options_universal.size_ratio = 20;
-  options.level0_file_num_compaction_trigger = 8;
-  options.level0_slowdown_writes_trigger = 32;
-  options.level0_stop_writes_trigger = 48;
-  options.target_file_size_base = uint64_t{1} << 30;
-  options.compaction_readahead_size = size_t{2} << 20;
-  options.write_buffer_size = size_t{64} << 20;
-  options.max_write_buffer_number = 2;
-  options.memtable_whole_key_filtering = true;
-  options.memtable_prefix_bloom_size_ratio = 0.02;
-  options.max_background_jobs = 4;
-  options.max_manifest_file_size = size_t{1} << 20;  // every flush copies it
-  options.avoid_flush_during_shutdown = true;
-  options.info_log = std::make_shared<SilentLog>();
-  options.db_host_id = "";  // or every file would name the machine
-  options.stats_dump_period_sec = 0;
-  options.stats_persist_period_sec = 0;
-  return options;
+// RocksDB's threads are shared by all databases of a process. A forked child has none of them, and
+// would wait for them forever.
+void refuse_forked_process() {
+  static const pid_t first_user = getpid();
+  if (getpid() == first_user) return;
+  throw std::runtime_error(
+      "a forked process cannot open a store on disk once its parent has opened one; start it with "
+      "multiprocessing's \"spawn\" method");
 }
 
-rocksdb::WriteOptions unlogged() {
-  rocksdb::WriteOptions options;
-  options.disableWAL = true;
-  options.memtable_insert_hint_per_batch = true;
-  return options;
-}
-
-// Reads the last flush in place until the first change, so that it opens on a full disk too.
+// Reads a flush in place until the first change, so that it opens on a full disk too.
 class RocksDbStore final : public Store {
  public:
-  RocksDbStore(const std::string& path, Access access) : path_(path) {
-    directory_ = std::make_unique<Directory>(path, access);
-    if (directory_->last_flush() == 0) {
-      open_work(true);
-      return;
-    }
-    OpenedDb db = nullptr;
-    const std::string flush = directory_->flush(directory_->last_flush());
-    check(rocksdb::DB::OpenForReadOnly(tuned_options(), flush, &db), "open");
-    db_.reset(release(db));
+  RocksDbStore(std::string path, Access access, std::shared_ptr<Directory> directory)
+      : path_(std::move(path)), access_(access), directory_(std::move(directory)) {}
 
-    // RocksDB takes a list of files that was cut short for an earlier state.
-    std::string record;
-    const rocksdb::Status status = db_->Get({}, kCommitKey, &record);
-    if (!status.IsNotFound()) check(status, "read");
-    const std::string label = commit_label(directory_->last_flush());
-    if (!rocksdb::Slice(record).starts_with(label)) damaged("its last flush is incomplete");
-    metadata_ = record.substr(label.size());
-    if (access == Access::kReadOnly) check(db_->VerifyChecksum(), "read");
-  }
+  RocksDbStore(const RocksDbStore&) = delete;
+  RocksDbStore& operator=(const RocksDbStore&) = delete;
+  ~RocksDbStore() override { close(); }
 
   std::vector<uint8_t> read(Rows& rows) override {
+    db();  // before the threads start, since it may open the database
     const std::vector<size_t> order = sorted_order(rows.keys());
     std::vector<uint8_t> found(rows.size());
     const size_t readers = std::clamp<size_t>(rows.size() / kMinRowsPerReader, 1, kMaxReaders);
@@ -184,39 +133,79 @@ class RocksDbStore final : public Store {
     return ids;
   }
 
-  void commit(const std::string& metadata) override {
-    if (!has_changes_ && metadata_ == metadata) return;
-    rocksdb::DB& db = writable_db();
-    const uint64_t number = directory_->last_flush() + 1;
-    check(db.Put(unlogged(), kCommitKey, commit_label(number) + metadata), "write");
-    check(db.Flush({}), "flush");
-    rocksdb::Checkpoint* checkpoint = nullptr;
-    check(rocksdb::Checkpoint::Create(&db, &checkpoint), "flush");
-    check(std::unique_ptr<rocksdb::Checkpoint>(checkpoint)
-              ->CreateCheckpoint(directory_->flush(number)),
-          "flush");
-    directory_->adopt_next_flush();
-    metadata_ = metadata;
-    has_changes_ = false;
+  void copy_rows_from(Store& source, const std::vector<size_t>& row_bytes) override {
+    const auto* other = dynamic_cast<RocksDbStore*>(&source);
+    if (other == nullptr) return Store::copy_rows_from(source, row_bytes);
+    start_working(other->directory().flush(other->commit_));
   }
 
-  [[nodiscard]] std::optional<std::string> metadata() const override { return metadata_; }
+  std::unique_ptr<Store> make_draft() override {
+    directory();
+    auto draft = std::make_unique<RocksDbStore>(path_, access_, directory_);
+    draft->is_draft_ = true;
+    draft->has_second_work_ = !has_second_work_;
+    return draft;
+  }
 
-  void replace_with(Store& source, const std::vector<size_t>& row_bytes) override {
-    db();
-    has_changes_ = true;
-    if (const auto* other = dynamic_cast<RocksDbStore*>(&source)) {
-      return work_on_copy_of(*other);
-    }
-    db_.reset();
-    std::filesystem::remove_all(directory_->work());
-    open_work(true);
-    copy_rows_from(source, row_bytes);
+  void swap_rows(Store& draft) override {
+    auto& other = dynamic_cast<RocksDbStore&>(draft);
+    std::swap(db_, other.db_);
+    std::swap(commit_, other.commit_);
+    std::swap(has_second_work_, other.has_second_work_);
+    std::swap(is_working_, other.is_working_);
+    std::swap(has_changes_, other.has_changes_);
+    std::swap(has_failed_, other.has_failed_);
   }
 
   void close() override {
     db_.reset();
+    if (directory_ && access_ == Access::kReadWrite) {
+      std::error_code left_for_the_next_opening;
+      std::filesystem::remove_all(directory_->work(has_second_work_), left_for_the_next_opening);
+    }
     directory_.reset();
+  }
+
+  uint64_t commit(const std::string& metadata) override {
+    rocksdb::DB& db = writable_db();
+    const uint64_t number = directory_->next_flush();
+    check_write(db.Put(unlogged(), kCommitKey, commit_label(number) + metadata));
+    check_write(db.Flush({}));
+    rocksdb::Checkpoint* checkpoint = nullptr;
+    check(rocksdb::Checkpoint::Create(&db, &checkpoint), "flush");
+    check_write(std::unique_ptr<rocksdb::Checkpoint>(checkpoint)
+                    ->CreateCheckpoint(directory_->flush(number)));
+    directory_->add_next_flush();
+    has_changes_ = false;
+    return commit_ = number;
+  }
+
+  [[nodiscard]] bool has_uncommitted_rows() const override { return has_changes_; }
+
+  [[nodiscard]] std::vector<uint64_t> commits() const override { return directory().flushes(); }
+
+  std::string go_to(uint64_t commit) override {
+    OpenedDb db = nullptr;
+    check(rocksdb::DB::OpenForReadOnly(tuned_options(), directory().flush(commit), &db), "open");
+    db_.reset(release(db));
+    commit_ = commit;
+    is_working_ = has_changes_ = has_failed_ = false;
+
+    // RocksDB takes a list of files that was cut short for an earlier state.
+    std::string record;
+    const rocksdb::Status status = db_->Get({}, kCommitKey, &record);
+    if (!status.IsNotFound()) check(status, "read");
+    const std::string label = commit_label(commit);
+    if (!rocksdb::Slice(record).starts_with(label)) damaged("its last flush is incomplete");
+    if (access_ == Access::kReadOnly) check(db_->VerifyChecksum(), "read");
+    return record.substr(label.size());
+  }
+
+  void keep_only(uint64_t commit) override { directory().keep_only_flush(commit); }
+
+  void withdraw(uint64_t commit) override {
+    directory().remove_flush(commit);
+    has_changes_ = has_changes_ || commit == commit_;
   }
 
  private:
@@ -232,32 +221,45 @@ class RocksDbStore final : public Store {
     throw StoreError(concatenate("the store in ", path_, " is damaged: ", how));
   }
 
+  void check_write(const rocksdb::Status& status) {
+    has_failed_ = !status.ok();
+    check(status, "write");
+  }
+
+  Directory& directory() const {  // NOLINT(modernize-use-nodiscard): it is also called to throw
+    if (!directory_) throw StoreError(concatenate("the store in ", path_, " is closed"));
+    return *directory_;
+  }
+
   rocksdb::DB& db() {
-    if (!db_) throw StoreError(concatenate("the store in ", path_, " is closed; open it again"));
+    if (db_) return *db_;
+    require(is_draft_ || commits().empty(), "the store in ", path_, " must first go to a commit");
+    start_working(std::nullopt);
     return *db_;
   }
 
   rocksdb::DB& writable_db() {
     db();
-    if (!is_working_) work_on_copy_of(*this);
+    if (!is_working_) start_working(directory().flush(commit_));
+    if (has_failed_) check_write(db_->Resume());
     has_changes_ = true;
     return *db_;
   }
 
-  void work_on_copy_of(const RocksDbStore& source) {
-    directory_->stage_work(source.directory_->flush(source.directory_->last_flush()));
-    db_.reset();
-    directory_->adopt_staged_work();
-    open_work(false);
-  }
-
-  void open_work(bool is_new) {
+  // If it fails, the store goes on reading its flush.
+  void start_working(const std::optional<std::filesystem::path>& flush) {
+    const std::filesystem::path work = directory().work(has_second_work_);
+    if (flush) {
+      copy_flush(*flush, work);
+    } else {
+      std::filesystem::remove_all(work);
+    }
     rocksdb::Options options = tuned_options();
-    options.create_if_missing = is_new;
+    options.create_if_missing = !flush;
     OpenedDb db = nullptr;
-    check(rocksdb::DB::Open(options, directory_->work(), &db), "open");
+    check(rocksdb::DB::Open(options, work, &db), "open");
     db_.reset(release(db));
-    is_working_ = true;
+    is_working_ = has_changes_ = true;
   }
 
   void read_some(const size_t* order, size_t count, Rows& rows, std::vector<uint8_t>& found) {
@@ -286,7 +288,7 @@ class RocksDbStore final : public Store {
   void change(const Keys& keys, Add&& add) {
     rocksdb::WriteBatch batch;
     const auto send = [&] {
-      if (batch.Count() > 0) check(writable_db().Write(unlogged(), &batch), "write");
+      if (batch.Count() > 0) check_write(writable_db().Write(unlogged(), &batch));
       batch.Clear();
     };
     for (const size_t i : sorted_order(keys)) {
@@ -297,11 +299,15 @@ class RocksDbStore final : public Store {
   }
 
   std::string path_;
-  std::unique_ptr<Directory> directory_;
+  Access access_;
+  std::shared_ptr<Directory> directory_;  // shared with a draft
   std::unique_ptr<rocksdb::DB> db_;
-  std::optional<std::string> metadata_;
+  uint64_t commit_ = 0;  // the one that it last made or went to
+  bool is_draft_ = false;
+  bool has_second_work_ = false;
   bool is_working_ = false;
   bool has_changes_ = false;
+  bool has_failed_ = false;
 };
 
 }  // namespace
@@ -309,5 +315,7 @@ class RocksDbStore final : public Store {
 
 extern "C" TBE_EXPORT tbe::store::Store* tbe_open_rocksdb_store(const std::string& directory,
                                                                 tbe::store::Access access) {
-  return new tbe::store::RocksDbStore(directory, access);
+  using namespace tbe::store;
+  refuse_forked_process();
+  return new RocksDbStore(directory, access, std::make_shared<Directory>(directory, access));
 }

@@ -1,7 +1,6 @@
 // Where rows live when they are not in the cache. No store may be used by two threads at once.
 #pragma once
 
-#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -41,6 +40,9 @@ class TBE_EXPORT ArrayStore : public RowSource {
 };
 
 // Tables of which only some rows exist.
+//
+// A commit is a state that outlasts a crash. Making one leaves the earlier ones in place, so that
+// several stores can go back to the newest state that all of them have reached.
 class TBE_EXPORT Store : public RowSource {
  public:
   virtual void erase(const Keys& keys) = 0;
@@ -49,28 +51,42 @@ class TBE_EXPORT Store : public RowSource {
   // be written and erased between calls.
   virtual std::vector<int64_t> list(int32_t table, uint64_t& cursor, size_t limit) = 0;
 
-  // Makes the rows and `metadata` what a crash goes back to, all at once.
-  virtual void commit(const std::string& metadata) = 0;
-
-  // Of the last commit, if there was one.
-  [[nodiscard]] virtual std::optional<std::string> metadata() const = 0;
-
-  // Takes the rows of `source`, which has no uncommitted changes, in place of its own. Table t has
+  // Fills an empty store with the rows of `source`, which has no uncommitted changes. Table t has
   // rows of row_bytes[t].
-  virtual void replace_with(Store& source, const std::vector<size_t>& row_bytes) = 0;
+  virtual void copy_rows_from(Store& source, const std::vector<size_t>& row_bytes);
+
+  // An empty store whose commits count among this one's. There may be one at a time.
+  virtual std::unique_ptr<Store> make_draft() = 0;
+
+  // Exchanges all rows with a draft of this store. It cannot fail.
+  virtual void swap_rows(Store& draft) = 0;
 
   // Drops what was not committed, and frees the store's memory, files and locks.
   virtual void close() = 0;
 
- protected:
-  void copy_rows_from(Store& source, const std::vector<size_t>& row_bytes);
+  // The rest does nothing in a store that ends with its process.
+
+  // Saves the rows and `metadata` all at once, and returns the number of the commit.
+  virtual uint64_t commit(const std::string& /*metadata*/) { return 0; }
+  [[nodiscard]] virtual bool has_uncommitted_rows() const { return false; }
+
+  // The numbers of the commits, the newest first.
+  [[nodiscard]] virtual std::vector<uint64_t> commits() const { return {}; }
+
+  // Takes the rows of that commit, and returns its metadata. A store that has commits needs this
+  // call before any other.
+  virtual std::string go_to(uint64_t /*commit*/) { return {}; }
+
+  // These two cannot fail: a commit that cannot be deleted only takes room.
+  virtual void keep_only(uint64_t /*commit*/) {}
+  virtual void withdraw(uint64_t /*commit*/) {}
 };
 
 TBE_EXPORT std::unique_ptr<Store> make_memory_store();
 
 enum class Access : uint8_t {
   kReadWrite,  // makes the directory if it is missing; one user at a time
-  kReadOnly,   // changes no file, takes no lock, and first checks every block
+  kReadOnly,   // changes no file, takes no lock, and checks every block in go_to
 };
 
 // Throws std::runtime_error, saying how to get RocksDB, if it is not there.

@@ -123,9 +123,11 @@ TEST(RowCache, LosesNoUpdateOverRocksDb) {
   const std::shared_ptr<Store> store = open_rocksdb_store(directory, Access::kReadWrite);
   Counters counters(store, 3000, 16000);
   train_at_random(*store, counters);
-  store->commit("done");
+  const uint64_t commit = store->commit("done");
   store->close();
-  counters.expect_all_in(*open_rocksdb_store(directory, Access::kReadOnly));
+  const auto reopened = open_rocksdb_store(directory, Access::kReadOnly);
+  EXPECT_EQ(reopened->go_to(commit), "done");
+  counters.expect_all_in(*reopened);
   std::filesystem::remove_all(directory);
 }
 
@@ -181,12 +183,47 @@ TEST(RowCache, ServesCachedRowsWhileAPrefetchReads) {
   counters.backward(later, counters.forward(later));
 }
 
-TEST(RowCache, KeepsFailingOnceAWriteHasFailed) {
+TEST(RowCache, KeepsFailingWhileWritesFail) {
   Counters counters(std::make_shared<StubbornSource>(), 2, 2);
   counters.forward({{1, 2}});
   counters.forward({{3, 4}});
   EXPECT_THROW(counters.cache.write_back(), StoreError);
   EXPECT_THROW(counters.forward({{3, 4}}), StoreError);
+}
+
+struct SometimesFull final : RowSource {
+  std::vector<uint8_t> read(Rows& rows) override { return store->read(rows); }
+
+  void write(const Rows& rows) override {
+    if (++writes % 7 < 2) throw StoreError("full");
+    store->write(rows);
+  }
+
+  std::unique_ptr<Store> store = make_memory_store();
+  int writes = 0;
+};
+
+TEST(RowCache, LosesNoUpdateWhenFailedCallsAreTriedAgain) {
+  const auto source = std::make_shared<SometimesFull>();
+  Counters counters(source, 4, 4);
+  int failures = 0;
+  const auto until_it_works = [&](const std::function<void()>& call) {
+    for (;; ++failures) {
+      try {
+        call();
+        return;
+      } catch (const StoreError&) {
+        continue;
+      }
+    }
+  };
+  for (int64_t step = 0; step < 500; ++step) {
+    const Bags bags = {{step % 5, step % 3}};
+    until_it_works([&] { counters.backward(bags, counters.forward(bags)); });
+    if (step % 10 == 9) until_it_works([&] { counters.cache.write_back(); });
+  }
+  EXPECT_GT(failures, 0);
+  counters.expect_all_in(*source->store);
 }
 
 }  // namespace

@@ -106,6 +106,10 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
             return output
         return jagged.restore_duplicates(output, keyed, tables.feature_dims)
 
+    def check_state_dict(self, entries: dict[str, Any]) -> None:
+        """Raises ValueError unless these entries would load. It is for this package's own use."""
+        raise NotImplementedError
+
     def _can_be_compiled(self) -> bool:
         return self.table_set.can_look_up_in_graph()
 

@@ -210,6 +210,9 @@ class FlatBuffersModule(TablesModule[Tensor]):
         elif has_extra:
             missing_keys.append(extra_key)
 
+    def check_state_dict(self, entries: dict[str, Any]) -> None:
+        self._read_state_dict(entries, may_allocate=False)
+
     def _read_state_dict(self, entries: dict[str, Any], may_allocate: bool) -> Saved:
         options, specs = self.table_set.options, self.embedding_specs
         labels = [options.label(table) for table in range(len(specs))]

@@ -19,6 +19,7 @@ from .._interop import fbgemm_arguments
 from .._storage.cache import CacheStats
 from .._storage.clock import CLOCK_TYPES, Clock
 from .._storage.rows_view import RowsView
+from .._storage.store_group import Flush
 from .._storage.stored import StoredStorage
 from .._tables.table_set import BatchSizes, TableSet
 from .._tables.transaction import Transaction
@@ -103,7 +104,7 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
             ssd_init_seed=ssd_init_seed,
         )
         clock = Clock(self._tensors(), shared.learning_rate, device)
-        self._storage = StoredStorage(specs, shared, store_options, clock)
+        self._storage = StoredStorage.open(specs, shared, store_options, clock)
         self._hold(TableSet(shared, self._storage, clock))
 
     def prefetch(
@@ -137,7 +138,8 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
         Args:
             force: FBGEMM's. Here every flush commits.
         """
-        self._storage.flush()
+        with Transaction() as transaction:
+            transaction.flush(Flush([self._storage.store]))
 
     def snapshot(self, directory: Path) -> None:
         """Flushes, and saves that state as a store of its own.
@@ -145,7 +147,10 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
         Args:
             directory: A new one. On the same file system, the snapshot is made of hard links.
         """
-        self._storage.save_snapshot(checks.local_path(directory, "directory"))
+        store, path = self._storage.store, checks.local_path(directory, "directory")
+        with Transaction() as transaction:
+            transaction.flush(Flush([store]))
+            transaction.on_commit(store.fill_snapshot, transaction.hold(store.new_snapshot(path)))
 
     def load_snapshot(self, directory: Path) -> None:
         """Checks all of a snapshot, goes back to it, and flushes.
@@ -153,11 +158,11 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
         Args:
             directory: The snapshot, which stays as it is.
         """
-        storage, path = self._storage, checks.local_path(directory, "directory")
-        with storage.cache, storage.open_snapshot(path) as snapshot, Transaction() as transaction:
-            transaction.on_commit(storage.load_snapshot, snapshot)
-            transaction.on_commit(self.table_set.stop_decay, self.table_set.frozen)
-            transaction.on_commit(storage.flush)
+        store, path = self._storage.store, checks.local_path(directory, "directory")
+        with Transaction() as transaction:
+            flush = transaction.flush(Flush([store]))
+            flush.drafts[store] = draft = transaction.hold(store.draft_of_snapshot(path))
+            transaction.resume(self.table_set, draft.progress)
 
     def close(self, flush: bool = True) -> None:
         """Frees the cache and the directory.
@@ -165,7 +170,7 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
         Args:
             flush: If false, the directory keeps the last flush.
         """
-        self._storage.close(flush)
+        self._storage.group.close(flush)
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         target = fn(self.iter.new_empty(0)).device
@@ -182,7 +187,7 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
 
     @property
     def _edits(self) -> Tensor:
-        return torch.tensor([self._storage.store.edits], device="cpu")
+        return torch.tensor([self._storage.rows.edits], device="cpu")
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -191,11 +196,11 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
         # Copies: loading compares them with the module's, and a checkpoint fills them in place.
         for name in (*_HEADER, *CLOCK_TYPES):
             destination[prefix + name] = getattr(self, name).clone()
-        if not self._storage.has_snapshot_of(moment := self._storage.moment()):
+        if not self._storage.store.has_snapshot_of(moment := self._storage.store.moment()):
             entry = destination[prefix + "_edits"].as_subclass(ssd_state_dict.NeedsSnapshot)
-            storage = weakref.ref(self._storage)  # or a dict that is kept would keep the store open
+            store = weakref.ref(self._storage.store)  # or a dict that is kept would keep the cache
             entry.has_snapshot = lambda: (
-                (own := storage()) is not None and own.has_snapshot_of(moment)
+                (own := store()) is not None and own.has_snapshot_of(moment)
             )
             destination[prefix + "_edits"] = entry
 
@@ -203,22 +208,30 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
         """A state dict has no rows, so it loads only if the store is where the dict was made."""
         others = {k: v for k, v in state_dict.items() if k not in [prefix + n for n in _HEADER]}
         if entries := entries_under(prefix, state_dict):
-            own = {name: getattr(self, name) for name in ("iter", "seed", "_edits")}
             try:
-                rate = ssd_state_dict.require_same_rows(entries, own)
+                rate = self._read_state_dict(entries)
             except ValueError as error:
                 *_, errors = rest
                 errors.append(f"{prefix.removesuffix('.') or type(self).__name__}: {error}")
                 return
-            clock, started_at = self.table_set.clock, self._storage.stored_starting_rate
-            clock.resume(clock.progress()._replace(learning_rate=rate, starting_rate=started_at))
+            clock, started_at = self.table_set.clock, self._storage.store.starting_rate
+            progress = clock.progress()._replace(learning_rate=rate, starting_rate=started_at)
+            with Transaction() as transaction:
+                transaction.on_commit(clock.resume, progress)
             # Pass torch our own tensors: its shape check runs after the rate has changed, too late
             # to fail cleanly.
             others |= {prefix + name: getattr(self, name) for name in (*CLOCK_TYPES, ANCHOR_NAME)}
         super()._load_from_state_dict(others, prefix, *rest)
 
+    def _read_state_dict(self, entries: dict[str, Any]) -> float:
+        own = {name: getattr(self, name) for name in ("iter", "seed", "_edits")}
+        return ssd_state_dict.require_same_rows(entries, own)
+
+    def check_state_dict(self, entries: dict[str, Any]) -> None:
+        self._read_state_dict(entries)
+
     def _describe_memory(self) -> str:
-        options = self._storage.store_options
+        options = self._storage.store.store_options
         size, place = options.cache_size, options.directory or "host memory"
         return f"stored in {place}, cached on {self.current_device}, {size.argument}={size.value}"
 

@@ -227,7 +227,9 @@ class RowCache:
     def set_initializers(self, initializers: list[_native.Initializer]) -> None:
         """The cache must be empty."""
         with self:
-            self._open(self._device, initializers)
+            self.native.set_initializers(initializers)
+            self._initializers = initializers
+            self.generation += 1
 
     def close(self) -> None:
         """Frees the slots, with the changes that they hold."""

@@ -78,18 +78,29 @@ class Clock:
         """Waits for the GPU."""
         return Progress(int(self.step), self.get_rate(), int(self.seed), self.starting_rate)
 
+    def after_resuming(self, saved: Progress) -> Progress:
+        """What ``progress()`` will be after ``resume(saved)``."""
+        seed = int(self.seed) if saved.seed is None else saved.seed
+        if not self._takes_rate_of(saved):
+            return Progress(saved.step, self.get_rate(), seed, self.starting_rate)
+        starting_rate = self.starting_rate if saved.starting_rate is None else saved.starting_rate
+        return Progress(saved.step, saved.learning_rate, seed, starting_rate)
+
     def resume(self, saved: Progress) -> None:
         """Goes on where a saved run was; but if this run was given another rate, it keeps that."""
         self.step.fill_(saved.step)
         if saved.seed is not None:
             self.seed.fill_(saved.seed)
+        if self._takes_rate_of(saved):
+            assert saved.learning_rate is not None
+            self.set_rate(saved.learning_rate)
+            if saved.starting_rate is not None:
+                self.starting_rate = saved.starting_rate
+            self._is_rate_loaded = True
+
+    def _takes_rate_of(self, saved: Progress) -> bool:
         is_new_run = self._is_rate_given and saved.starting_rate not in (None, self.starting_rate)
-        if saved.learning_rate is None or is_new_run:
-            return
-        self.set_rate(saved.learning_rate)
-        if saved.starting_rate is not None:
-            self.starting_rate = saved.starting_rate
-        self._is_rate_loaded = True
+        return saved.learning_rate is not None and not is_new_run
 
     def begin_schedule(self) -> float:
         """The base rate of a new scheduler. A loaded rate does not replace one that was given."""

@@ -13,7 +13,7 @@ from .._config.row_layout import RowLayout
 from .._config.specs import TableSpec
 from .clock import Progress
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Initializer(NamedTuple):
@@ -45,17 +45,20 @@ class Record(NamedTuple):
     layout: dict[str, Any]
     progress: Progress
     edits: int  # the number of changes to rows outside a step
+    shard: dict[str, Any] | None = None  # only in the stores of sharded tables
 
     @classmethod
     def decode(cls, text: str, directory: str) -> "Record":
         saved = json.loads(text)
         require_version(f"the store in {directory}", saved["format_version"], FORMAT_VERSION)
         saved.setdefault("starting_rate", None)  # version 1 has none
-        return cls(saved["layout"], Progress(*map(saved.get, Progress._fields)), saved["edits"])
+        progress = Progress(*map(saved.get, Progress._fields))
+        return cls(saved["layout"], progress, saved["edits"], saved.get("shard"))
 
     def encode(self) -> str:
         header = {"format_version": FORMAT_VERSION, "layout": self.layout}
-        return json.dumps(header | self.progress._asdict() | {"edits": self.edits})
+        rest = {"edits": self.edits, "shard": self.shard}
+        return json.dumps(header | self.progress._asdict() | rest)
 
     def require_layout(self, layout: dict[str, Any], directory: str) -> None:
         for name, own in layout.items():

@@ -63,6 +63,19 @@ class RowsView:
     def __iter__(self) -> Iterator[Any]:
         raise TypeError("a RowsView is not iterable; ids() and items() give the rows that exist")
 
+    # Without these, torch and NumPy would take the view for a list, and read it row by row.
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.full_tensor().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return torch.empty(0, device=_HOST).__dlpack_device__()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            raise ValueError(f"an array of {self} is always a copy")
+        return self.full_tensor().__array__(dtype)
+
     def __getitem__(self, index: Any) -> Tensor:
         ids, columns = self._split(index)
         values = allocate(repr(self), [ids.numel(), *self.shape[1:]], self.dtype, _HOST)

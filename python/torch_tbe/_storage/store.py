@@ -17,6 +17,22 @@ def open_store(directory: str | None, read_only: bool = False) -> _native.Store:
     return _native.Store.on_disk(os.fsencode(directory), read_only)
 
 
+class DraftRows:
+    """Rows that are to replace those of a store. They are written past the cache."""
+
+    def __init__(self, native: _native.Store, row_bytes: list[int]) -> None:
+        self.native = native
+        self.row_bytes = row_bytes
+
+    def write(self, table: int, ids: Tensor, packed: Tensor) -> None:
+        size = self.row_bytes[table]
+        packed = _checked_rows(table, ids, packed, size)
+        self.native.write_rows(table, *_address_and_count(table, ids), packed.data_ptr(), size)
+
+    def close(self) -> None:
+        self.native.close()
+
+
 class CachedStore:
     """Ids are int64, contiguous, on the host and inside their table. Rows are packed, as uint8."""
 
@@ -31,8 +47,7 @@ class CachedStore:
 
     def ids(self, table: int) -> Iterator[Tensor]:
         """The ids of the rows that exist, some at a time."""
-        with self.cache:
-            self.cache.native.write_back()
+        self.write_back()
         cursor = 0
         while True:
             ids = torch.empty(self.rows_at_once(table), dtype=torch.int64, device="cpu")
@@ -50,37 +65,44 @@ class CachedStore:
         return packed
 
     def write(self, table: int, ids: Tensor, packed: Tensor, is_edit: bool = True) -> None:
-        if (packed.dtype, *packed.shape) != (torch.uint8, len(ids), self.row_bytes[table]):
-            raise ValueError(f"rows of table {table} have {self.row_bytes[table]} bytes")
-        packed = packed.cpu().contiguous()
+        packed = _checked_rows(table, ids, packed, self.row_bytes[table])
         with self.cache:
+            self.edits += is_edit  # first, since a write that fails now is made later
             self.cache.native.write(table, *_address_and_count(table, ids), packed.data_ptr())
-            self.edits += is_edit
 
     def erase(self, table: int, ids: Tensor) -> None:
         with self.cache:
-            self.cache.native.erase(table, *_address_and_count(table, ids), self._store)
             self.edits += 1
+            self.cache.native.erase(table, *_address_and_count(table, ids), self._store)
 
-    def commit(self, record: str) -> None:
+    def write_back(self) -> None:
+        """Afterwards the store has every change."""
         with self.cache:
-            self.cache.native.commit(self._store, record)
+            self.cache.native.write_back()
+            self.cache.native.wait()
 
-    def copy_to(self, target: _native.Store, record: str) -> None:
-        """To be called right after a commit."""
-        target.replace_with(self._store, self.row_bytes)
-        target.commit(record)
-
-    def replace_with(self, source: _native.Store) -> None:
+    def wait(self) -> None:
         with self.cache:
             self.cache.native.wait()
-            self._store.replace_with(source, self.row_bytes)
+
+    def make_draft(self) -> DraftRows:
+        return DraftRows(self._store.make_draft(), self.row_bytes)
+
+    def swap(self, draft: DraftRows) -> None:
+        with self.cache:
             self.cache.native.discard_all()
+            self._store.swap_rows(draft.native)
 
     def close(self) -> None:
         """Commits nothing."""
         self.cache.close()
         self._store.close()
+
+
+def _checked_rows(table: int, ids: Tensor, packed: Tensor, row_bytes: int) -> Tensor:
+    if (packed.dtype, *packed.shape) != (torch.uint8, len(ids), row_bytes):
+        raise ValueError(f"rows of table {table} have {row_bytes} bytes")
+    return packed.cpu().contiguous()
 
 
 def _address_and_count(table: int, ids: Tensor) -> tuple[int, int]:

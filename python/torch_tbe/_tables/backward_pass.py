@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._interrupts import uninterrupted
 from .._torch_internals import (
     current_autograd_node,
     current_backward_pass,
@@ -73,8 +74,13 @@ class _Work(dict[Hashable, tuple[Finish, list[Any]]]):
         if (outer_node := current_autograd_node()) is not None:
             outer_node.register_hook(self._hand_to_outer_pass)
             return
-        for finish, items in self.values():
+        if len(self) == 1:
+            ((finish, items),) = self.values()
             finish(items)
+            return
+        with uninterrupted():  # or some of a model's tables could be a step ahead of the others
+            for finish, items in self.values():
+                finish(items)
 
     def _hand_to_outer_pass(self, *_: object) -> None:
         for key, (finish, items) in self.items():

@@ -19,13 +19,13 @@ from .._config.optim_type import OptimType
 from .._config.optimizer import MAX_STEP, RuleArguments
 from .._config.options import Options
 from .._config.quantity import PREV_ITER, Quantity
+from .._interrupts import uninterrupted
 from .._ops import Batch, TableLayout
 from .._storage.clock import LEARNING_RATE, SEED, STEP, Clock
 from .._storage.protocol import Storage
 from .._torch_internals import is_exporting, never_compile
 from .autograd import FusedLookup, UnfusedLookup
 from .compiled import CompiledLookup, with_constants
-from .interrupts import uninterrupted
 from .lookup import Lookup
 from .updater import Updater, why_no_update
 

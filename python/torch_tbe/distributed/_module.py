@@ -1,6 +1,5 @@
 """The sharded module that users hold."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,10 +27,10 @@ from ._shards import pretrained
 from ._shards import state_dict as sharded_state_dict
 from ._shards.memory import MemoryShards
 from ._shards.memory_move import MemoryMove
+from ._shards.opening import open_stored
 from ._shards.optimizers import ShardsOptimizer
 from ._shards.shards import LocalShard, Shards
 from ._shards.step import Embeddings, ShardedLookup
-from ._shards.stored import open_stored
 from ._shards.stored_move import StoredMove
 from ._values import PIECE_BYTES
 
@@ -100,7 +99,7 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             ]
         self.stored_shards = open_stored([g for g in groups if g.on_ssd], self._plan, ranks, seed)
         self._groups: list[Shards] = [*self.memory_shards, *self.stored_shards]
-        with Transaction() as transaction:  # a directory may be of another plan
+        with Transaction(ranks) as transaction:  # a directory may be of another plan
             self._prepare_move(self._plan, PIECE_BYTES, transaction)
         self._places = {n: (g, t) for g in self._groups for t, n in enumerate(g.group.names)}
         self._features = [Feature(name, table) for table in tables for name in features_of(table)]
@@ -191,17 +190,18 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             piece_bytes: The most that a rank sends or receives at once.
         """
         ranks, groups = self._ranks, [shards.group for shards in self._groups]
-        with ranks.together():
-            new = {**self._plan, **read_plan(plan, groups, ranks.size)}
-            limit = checks.integer(piece_bytes, "piece_bytes", 1, 2**40)
-            if any(shards.has_gradient() for shards in self.memory_shards):
-                raise ValueError("the tables have a gradient; reshard after the optimizer's step")
-        self._require_same_plan(new, f"piece_bytes={limit}")
-        if new == dict(self._plan):
-            return
-        with Transaction() as transaction:
-            self._prepare_move(new, limit, transaction)
-            transaction.on_commit(self._follow, ShardingPlan(new, groups, ranks.size))
+        with Transaction(ranks) as transaction:
+            with ranks.together():
+                new = {**self._plan, **read_plan(plan, groups, ranks.size)}
+                limit = checks.integer(piece_bytes, "piece_bytes", 1, 2**40)
+                if any(shards.has_gradient() for shards in self.memory_shards):
+                    raise ValueError(
+                        "the tables have a gradient; reshard after the optimizer's step"
+                    )
+            self._require_same_plan(new, f"piece_bytes={limit}")
+            if new != dict(self._plan):
+                self._prepare_move(new, limit, transaction)
+                transaction.on_commit(self._follow, ShardingPlan(new, groups, ranks.size))
 
     def _prepare_move(
         self, plan: Mapping[str, Placement], piece_bytes: int, transaction: Transaction
@@ -209,7 +209,6 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         with self._ranks.together():
             in_memory = MemoryMove(self.memory_shards, plan, self._ranks, piece_bytes)
         in_memory.prepare(transaction)
-        # SSD tables come last, since they end by recording the new plan on disk.
         StoredMove(self.stored_shards, plan, self._ranks, piece_bytes).prepare(transaction)
 
     def _follow(self, plan: ShardingPlan) -> None:
@@ -270,8 +269,10 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
 
     def _choose(self, tables: Iterable[str] | None) -> list[tuple[Shards, list[int]]]:
         names = self._plan if tables is None else [tables] if isinstance(tables, str) else tables
-        places = [self._place(name) for name in names]
-        return [(g, [table for shards, table in places if shards is g]) for g in self._groups]
+        chosen: dict[Shards, list[int]] = {}
+        for shards, table in map(self._place, names):
+            chosen.setdefault(shards, []).append(table)
+        return list(chosen.items())
 
     @property
     def frozen_tables(self) -> list[str]:
@@ -285,20 +286,21 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             shards.table_set.pay_decay(range(len(shards.placements)))
 
     def flush(self) -> None:
-        """Commits the SSD tables on every rank."""
-        with self._ranks.together():
-            for shards in self.stored_shards:
-                shards.storage.flush()
+        """Commits the SSD tables of all groups and ranks as one."""
+        if self.stored_shards:
+            with Transaction(self._ranks) as transaction:
+                flush = self.stored_shards[0].stores.begin_flush()
+                with self._ranks.together():
+                    transaction.flush(flush)
 
     def close(self, flush: bool = True) -> None:
-        """Frees this rank's SSD directories.
+        """Frees this rank's SSD directories. It waits for no other rank.
 
         Args:
-            flush: If false, they keep the last flush.
+            flush: Commits first. That commit counts if all ranks make it, at the same step.
         """
-        with contextlib.ExitStack() as even_if_one_fails:
-            for shards in self.stored_shards:
-                even_if_one_fails.callback(shards.storage.close, flush)
+        if self.stored_shards:
+            self.stored_shards[0].stores.close(flush)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for shards in self.memory_shards:
@@ -349,20 +351,18 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-        if not own:
-            missing_keys += [
-                prefix + key for key in sharded_state_dict.own_entries(self.state_dict(), "")
-            ]
-            return
         try:
-            unexpected = sharded_state_dict.prepare_load(
-                self._groups, own, transaction := Transaction()
-            )
+            with Transaction(self._ranks) as transaction:
+                self._ranks.require_same("their state dicts", ["tables" if own else "no tables"])
+                if not own:
+                    missing = sharded_state_dict.own_entries(self.state_dict(), "")
+                    missing_keys += [prefix + key for key in missing]
+                    return
+                with self._ranks.together():
+                    unexpected = sharded_state_dict.prepare_load(self._groups, own, transaction)
+                unexpected_keys += [prefix + key for key in unexpected]
         except ValueError as error:
             error_msgs.append(f"{prefix.removesuffix('.') or type(self).__name__}: {error}")
-            return
-        unexpected_keys += [prefix + key for key in unexpected]
-        transaction.commit()
 
     def on_averaged(self, wrapper: AveragedModel) -> None:
         raise ValueError(

@@ -1,7 +1,9 @@
 """The collectives. Each is an all-to-all of tensors, which Gloo and NCCL both have."""
 
+import builtins
 import json
 import os
+import secrets
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._interrupts import check_for_interrupt
 from .._ops import allocate
 
 
@@ -67,6 +70,8 @@ class Ranks:
 
     def gather_values(self, value: Any) -> list[Any]:
         """Every rank's ``value``, by way of JSON. Costs one collective if all are ``None``."""
+        if self.size == 1:
+            return [json.loads(json.dumps(value))]
         text = b"" if value is None else json.dumps(value).encode()
         sizes = self.gather_counts([len(text)])[:, 0].tolist()
         if not any(sizes):
@@ -75,22 +80,37 @@ class Ranks:
         texts = [bytes(part.tolist()) for part in self.gather(data, sizes).cpu().split(sizes)]
         return [json.loads(each) if each else None for each in texts]
 
-    def raise_any(self, error: Exception | None) -> None:
-        """Raises on every rank if any has an error."""
-        is_bad_input = isinstance(error, ValueError | TypeError)
-        reports = self.gather_values(None if error is None else [is_bad_input, str(error)])
-        if error is not None:
-            raise error
+    def draw_tag(self) -> str:
+        """Random text, the same on all ranks. It leaves the generators that users seed alone."""
+        tag: str = self.gather_values(secrets.token_hex(8))[0]
+        return tag
+
+    def first_error(self, own: BaseException | None) -> BaseException | None:
+        """This rank's error or, if it has none, one like that of the first rank that has."""
+        reports = self.gather_values(None if own is None else [_kind_of(own), str(own)])
+        if own is not None:
+            return own
         for rank, report in enumerate(reports):
             if report is not None:
-                raise (ValueError if report[0] else RuntimeError)(f"on rank {rank}: {report[1]}")
+                kind: type[BaseException] = getattr(builtins, report[0])
+                return kind(f"on rank {rank}: {report[1]}")
+        return None
+
+    def raise_any(self, error: BaseException | None) -> None:
+        """Raises on every rank if any has an error."""
+        try:
+            if (error := self.first_error(error)) is not None:
+                raise error
+        finally:
+            del error  # It refers to this frame, and the cycle would keep the caller's tables.
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the body, which has no collective, raises on one rank, then all ranks raise."""
         try:
             yield
-        except Exception as error:
+            check_for_interrupt()
+        except (Exception, KeyboardInterrupt) as error:
             self.raise_any(error)
         else:
             self.raise_any(None)
@@ -131,20 +151,34 @@ class Ranks:
         return vars(self) | {"_scratch": []}
 
 
+def _kind_of(error: BaseException) -> str:
+    """What the other ranks raise for it, so that one ``except`` serves on all."""
+    if isinstance(error, ValueError | TypeError):
+        return "ValueError"
+    if isinstance(error, OSError | KeyboardInterrupt):
+        return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    return "RuntimeError"
+
+
 class DeferredErrors:
     """A context that keeps its first error, for a rank that has collectives yet to take part in."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._first: Exception | None = None
+        self._errors: list[BaseException] = []
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._errors)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, Exception):
-            self._first = self._first or error
-        return isinstance(error, Exception)
+        if not isinstance(error, Exception | KeyboardInterrupt):
+            return False
+        self._errors = self._errors or [error]
+        return True
 
     def raise_any(self) -> None:
-        self._ranks.raise_any(self._first)
+        self._ranks.raise_any(self._errors.pop() if self._errors else None)

@@ -154,4 +154,7 @@ def prepare_optimizer_load(optimizer: Optimizer, entry: Any, transaction: Transa
                 f"the state dict has groups of {found} parameters, but the "
                 f"{type(optimizer).__name__} of {own}"
             )
-    transaction.on_commit(optimizer.load_state_dict, saved)
+    if isinstance(entry, tuple):
+        transaction.attempt(optimizer.load_state_dict, saved, optimizer.state_dict())
+    else:  # Its states are sharded, and a checkpoint fills them in place.
+        transaction.on_commit(optimizer.load_state_dict, saved)

@@ -221,7 +221,7 @@ class KeyValueEmbeddingFusedOptimizer(FusedOptimizer):
 
     def _prepare_load(self, saved: Mapping[str, Any], transaction: Transaction) -> None:
         super()._prepare_load(saved, transaction)
-        if saved["step"] != (step := transaction.step_of(self._tables)):
+        if saved["step"] != (step := transaction.progress_of(self._tables.clock).step):
             raise ValueError(
                 f"the state dict has step {saved['step']}, but the stored rows and their states "
                 f"are of step {step}; first load those, from a snapshot or a checkpoint"

@@ -57,7 +57,7 @@ def test_the_offsets_are_those_of_a_stored_row():
         module.split_optimizer_states()[0], offsets.values(), strict=True
     ):
         view[2] = values = (100 * uniform(*view.shape[1:])).to(view.dtype)
-        row = module.table_set.storage.store.read(0, torch.tensor([2]))[0]
+        row = module.table_set.storage.rows.read(0, torch.tensor([2]))[0]
         assert torch.equal(row[begin:end], values.reshape(-1).view(torch.uint8))
 
 

@@ -128,7 +128,7 @@ def refusing(world, directory):
     attempt(twins, r"optimizer_keys \['k'\]", optim=optimizer)
     attempt(twins, "has no 'extra'", extra=1)
     missing = directory / "missing" if world.rank == 1 else directory
-    attempt(twins, "no complete checkpoint", (FileNotFoundError, RuntimeError), missing)
+    attempt(twins, "no complete checkpoint", FileNotFoundError, missing)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("torch_tbe.distributed._shards.state_dict.FORMAT_VERSION", 1)
         attempt(twins, "format version 2; this release reads up to 1")
@@ -199,9 +199,10 @@ def own_files(world):
     second.bags.load_state_dict(saved)
     assert_same_bits(local_tensors(second.bags), local_tensors(first.bags))
     second.bags.reshard({"word": RowWise()})
-    if world.rank == 1:
-        with pytest.raises(RuntimeError, match=r"word.weight is of another rank or plan"):
-            second.bags.load_state_dict(saved)
+    before = local_tensors(second.fill().bags)
+    with pytest.raises(RuntimeError, match=r"word.weight is of another rank or plan"):
+        second.bags.load_state_dict(saved)  # It would fit on rank 0.
+    assert_same_bits(local_tensors(second.bags), before)
     with pytest.raises(TypeError, match="local_shard"):
         saved["embedding_bags.user.weight"].sum()
 

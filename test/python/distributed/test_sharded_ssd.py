@@ -16,6 +16,7 @@ from support.sharded_jobs import ALONE, METADATA_BYTES, STATEFUL, Job, random_pl
 from support.sharded_runs import ID_RANGE, KINDS, TABLES, Twins, on_ssd, raw_ids
 from torch_tbe import pack_bags
 from torch_tbe._storage.cache import RowCache
+from torch_tbe._storage.persistent import PersistentStore
 from torch_tbe._storage.store import CachedStore
 from torch_tbe.distributed import (
     RowWise,
@@ -101,7 +102,7 @@ def test_only_moved_rows_travel_and_new_rows_do_not_depend_on_the_plan():
 def failing(world, directory, method):
     twins = Twins(world, KINDS["row-wise"](world.size), mostly_on_ssd(directory), **ADAM_WITH_DECAY)
     twins.fill().train([1])
-    owner = RowCache if method == "acquire" else CachedStore
+    owner = {"acquire": RowCache, "write_commit": PersistentStore}.get(method, CachedStore)
     before, original, calls = row_count(twins.bags, "user"), getattr(owner, method), []
 
     def fails_once(*arguments):
@@ -124,7 +125,7 @@ def failing(world, directory, method):
     twins.bags.close()
 
 
-@pytest.mark.parametrize("method", ["read", "write", "commit", "acquire"])
+@pytest.mark.parametrize("method", ["read", "write", "write_commit", "acquire"])
 def test_a_store_that_fails_on_one_rank_raises_on_all(method, tmp_path):
     on_ranks(2, failing, tmp_path, method)
 
@@ -145,12 +146,13 @@ def training_once(world, directory, placement):
 
 def left_with_copies(world, directory):
     def fail(*_):
+        patch.setattr(CachedStore, "erase", fail)
         raise OSError("the disk is gone")
 
     bags = raw_table(world, RowWise(), ssd_storage_directory=directory / "tables")
     bags(*BATCH).sum().backward()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch_tbe.distributed._shards.directory.Directory.write", fail)
+        patch.setattr(PersistentStore, "write_commit", fail)
         with pytest.warns(match="are left here"), pytest.raises(OSError, match="is gone"):
             bags.reshard({"t": TableWise(0)})
     with_copies = sum(map(len, bags.stored_shards[0].storage.ids(0)))
@@ -182,17 +184,18 @@ def test_a_directory_migrates_to_another_plan_and_refuses_all_else(tmp_path):
     assert reopened == trained
 
     on_ranks(1, refused, root, "has world_size 2, but this process 1")
-    on_ranks(3, refused, root, "has world_size 2, but this process 3|holds rank_0, but no rank_2")
+    on_ranks(3, refused, root, "has world_size 2, but this process 3")
     shutil.rmtree(root / "rank_1")
-    on_ranks(2, refused, root, "holds rank_0, but no rank_1")
+    on_ranks(2, refused, root, "rank_1/group_0.json is missing")
+    assert not (root / "rank_1").exists()
     stale.rename(root / "rank_1")
-    on_ranks(2, refused, root, r"last flush .* at step 2, but rank 1 has \['t'\] at step 1")
+    on_ranks(2, refused, root, r"no flush in common; .* steps \[\[2, 2\], \[1, 1\]\]")
     record = root / "rank_1" / "group_0.json"
     saved = json.loads(record.read_text())
-    record.write_text(json.dumps(saved | {"tables": {"t": [0]}}))
-    on_ranks(2, refused, root, "differ in what their SSD directories record")
-    record.write_text(json.dumps(saved | {"format_version": 2}))
-    on_ranks(2, refused, root, "has format_version 2, but this process 1")
+    record.write_text(json.dumps(saved | {"tables": ["other"]}))
+    on_ranks(2, refused, root, r"holds the tables \['other'\], not \['t'\]")
+    record.write_text(json.dumps(saved | {"format_version": 3}))
+    on_ranks(2, refused, root, "has format version 3; this release reads up to 2")
 
 
 def test_save_on_four_ranks_load_on_three_and_on_one_and_go_on(tmp_path):
@@ -232,7 +235,7 @@ def test_no_way_of_saving_misses_the_rows(tmp_path):
 
 
 @pytest.mark.parametrize("sharded", [True, False])
-def test_a_load_that_fails_midway_leaves_the_last_flush(tmp_path, monkeypatch, sharded):
+def test_a_load_that_fails_midway_changes_nothing(tmp_path, monkeypatch, sharded):
     def opened():
         store = {"ssd_storage_directory": tmp_path / "store"}
         if sharded:
@@ -252,17 +255,13 @@ def test_a_load_that_fails_midway_leaves_the_last_flush(tmp_path, monkeypatch, s
     save_checkpoint({"bags": empty}, tmp_path / "saved")
     module = opened()
     module(*BATCH).sum().backward()
-    module.flush()
     trained = module(*BATCH).detach()
     with monkeypatch.context() as patch:
         patch.setattr("torch_tbe.distributed._checkpoint.reader.Reader.records", unreadable)
         with pytest.raises(OSError, match="cut short"):
             load(module)
-        again = tmp_path / "again"
-        with pytest.raises(RuntimeError, match="left the tables incomplete"):
-            save_checkpoint({"bags": module}, again) if sharded else module.snapshot(again)
-        with pytest.raises(RuntimeError, match="left the tables incomplete"):
-            module.close()
+        assert torch.equal(module(*BATCH), trained)
+        module.close()
         module = opened()
         assert torch.equal(module(*BATCH), trained)
         with pytest.raises(OSError, match="cut short"):
@@ -272,22 +271,21 @@ def test_a_load_that_fails_midway_leaves_the_last_flush(tmp_path, monkeypatch, s
     module.close()
 
 
-def test_closing_goes_on_past_a_store_that_fails(tmp_path, monkeypatch):
+def test_a_close_that_fails_frees_all_stores_and_commits_none(tmp_path, monkeypatch):
     def opened():
         stores = {name: {"ssd_storage_directory": tmp_path / name} for name in "abc"}
         return ShardedEmbeddingBags([Table(n, 9, 4, fused_params=p) for n, p in stores.items()])
 
-    def full(record):
+    def full(*_):
         raise OSError("full")
 
     bags, batch = opened(), pack_bags([[1], [2], [3]])
-    bags(*batch).sum().backward()
-    trained = bags(*batch).detach()
-    monkeypatch.setattr(bags.stored_shards[1].storage.store, "commit", full)
+    first = bags(*batch)
+    first.sum().backward()
+    monkeypatch.setattr(bags.stored_shards[1].storage.store, "write_commit", full)
     with pytest.raises(OSError, match="full"):
         bags.close()
-    is_kept = (opened()(*batch) == trained).view(3, 4).all(1)
-    assert is_kept.tolist() == [True, False, True]
+    assert torch.equal(opened()(*batch), first)
 
 
 def two_schedules(world, directory):

@@ -220,9 +220,14 @@ def run_trial(name, directory):
 def test_a_full_disk_raises_and_leaves_the_last_flush(flushed):
     report = run_trial("full_disk", flushed)
     assert "File too large" in report["error"]
-    assert "File too large" in report["next_step"]
     assert report["step_while_full"] == 10
     assert_same_contents(train(make_stored(flushed, **OPTIONS), [10], ROWS), trained_twin(11))
+
+
+def test_a_call_that_could_not_write_works_once_there_is_room(flushed):
+    errors = [error for error in run_trial("retries", flushed) if error != "none"]
+    assert len(errors) > 30
+    assert all("File too large" in error and str(flushed) in error for error in errors), errors
 
 
 def test_50_kills_each_leave_a_completed_flush(tmp_path):

@@ -1,5 +1,6 @@
 """Trials that need processes of their own. Prints a report for test_ssd_durability.py."""
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -10,27 +11,59 @@ import signal
 import sys
 import time
 import traceback
+from functools import partial
 
 import torch
 
 from support.lockstep import ADAM_WITH_DECAY, train
-from support.stored import ROWS, contents, make_stored, make_twin
+from support.stored import ROWS, assert_same_contents, contents, make_stored, make_twin
 from torch_tbe import SparseType
 
 OPTIONS = {**ADAM_WITH_DECAY, "weights_precision": SparseType.BF16}
 STEPS_PER_FLUSH = 4
 
 
-def full_disk(directory):
+@contextlib.contextmanager
+def files_limited_to(size):
     """A limit on the size of files stands in for a full disk: both fail a write."""
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def full_disk(directory):
     module = train(make_stored(directory, **OPTIONS), range(10, 40), ROWS)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
-    errors = {"error": error_of(module.flush), "next_step": error_of(train, module, [39], ROWS)}
-    module.close(flush=False)
-    reopened = make_stored(directory, **OPTIONS)
-    contents(reopened)
-    return errors | {"step_while_full": reopened.get_optimizer_step()}
+    with files_limited_to(0):
+        error = error_of(module.flush)
+        module.close(flush=False)
+        reopened = make_stored(directory, **OPTIONS)
+        contents(reopened)
+    return {"error": error, "step_while_full": reopened.get_optimizer_step()}
+
+
+def retries(directory):
+    """Each call fails under each limit, or does its work. Then it is tried again with room."""
+    twin, errors = train(make_twin(**OPTIONS), range(10), ROWS), []
+    for trial, limit in enumerate([0, 50, 200, 1000, 5000, 20_000]):
+        module, snapshot = make_stored(directory, **OPTIONS), f"{directory}-{trial}"
+        for step in range(first := module.get_optimizer_step(), first + 4):
+            for call in (
+                partial(train, module, [step], ROWS),
+                module.flush,
+                partial(module.snapshot, f"{snapshot}-{step}"),
+                partial(module.load_snapshot, f"{snapshot}-{step}"),
+            ):
+                with files_limited_to(limit):
+                    errors.append(error_of(call))
+                if errors[-1] != "none":
+                    call()
+            assert_same_contents(module, train(twin, [step], ROWS))
+        module.close(flush=False)
+    assert_same_contents(make_stored(directory, **OPTIONS), twin)
+    return errors
 
 
 def error_of(function, *arguments):
@@ -107,4 +140,8 @@ def kills(directory):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # forked children have no thread pool
-    print(json.dumps({"full_disk": full_disk, "kills": kills}[sys.argv[1]](sys.argv[2])))
+    print(
+        json.dumps(
+            {"full_disk": full_disk, "retries": retries, "kills": kills}[sys.argv[1]](sys.argv[2])
+        )
+    )

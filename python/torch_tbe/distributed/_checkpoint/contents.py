@@ -5,6 +5,7 @@ But torch stores a tuple whole, so a value is put in one where that is possible.
 given its missing entries before it is loaded.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ def _has(value: Any, test: Callable[[Any], bool]) -> bool:
 
 
 class Contents:
-    """``dicts`` is to be saved or, with a ``reader``, filled from it before ``give_back()``."""
+    """``dicts`` is to be saved or, with a ``reader``, filled from it for ``prepare()``."""
 
     def __init__(self, state: Mapping[str, Any], reader: Reader | None = None) -> None:
         if not isinstance(state, Mapping):
@@ -59,8 +60,9 @@ class Contents:
         self._reader = reader
         self._in_tuples: list[Leaf] = []
         self.dicts: dict[str, Any] = {}
-        for name, value in state.items():
-            self._add(name, _unwrapped(value))
+        self._state = {name: _unwrapped(value) for name, value in state.items()}
+        for name, value in self._state.items():
+            self._add(name, value)
 
     def _add(self, name: str, value: Any) -> None:
         dicts = self.dicts
@@ -105,19 +107,39 @@ class Contents:
             if saved not in known:
                 container[saved.removeprefix(f"{name}.")] = self._reader.blank(saved)
 
-    def give_back(self, state: MutableMapping[str, Any]) -> None:
+    def modules(self) -> Iterator[tuple[str, str, nn.Module]]:
+        """Every module inside ``state``: the name of its dict, what its keys begin with, and it."""
+        for name, value in self._state.items():
+            if isinstance(value, nn.Module):
+                for path, module in value.named_modules(remove_duplicate=False):
+                    yield name, f"{path}." if path else "", module
+
+    def prepare(self, state: MutableMapping[str, Any], transaction: Transaction) -> None:
+        """Has the transaction give everything back, once it has filled the tensors."""
+        whole = {leaf.key for leaf in self._in_tuples if leaf.parent is self.dicts}
         for leaf in self._in_tuples:
             (leaf.parent[leaf.key],) = leaf.value
-        # Modules come first, since SSD tables' optimizer loads only at the step of their rows.
+        for name, prefix, module in self.modules():
+            # A module may refuse its extra state, and must do so before its tensors change.
+            if (key := f"{prefix}_extra_state") in self.dicts[name] and _takes_extra_state(module):
+                old = copy.deepcopy(module.get_extra_state())
+                transaction.attempt(module.set_extra_state, self.dicts[name][key], old)
+        # Modules come first, since an optimizer's learning rate holds over theirs.
         for name in sorted(self.dicts, key=lambda name: not isinstance(state[name], nn.Module)):
-            target, saved = _unwrapped(state[name]), self.dicts[name]
+            target, saved = self._state[name], self.dicts[name]
             if isinstance(target, Optimizer):
-                with Transaction() as transaction:
-                    prepare_optimizer_load(target, saved, transaction)
-            elif hasattr(target, "load_state_dict"):
-                target.load_state_dict(saved)
+                prepare_optimizer_load(target, saved, transaction)
+            elif not hasattr(target, "load_state_dict"):
+                transaction.on_commit(state.__setitem__, name, saved)
+            elif name in whole:
+                old = copy.deepcopy(target.state_dict())
+                transaction.attempt(target.load_state_dict, saved, old)
             else:
-                state[name] = saved
+                transaction.on_commit(target.load_state_dict, saved)
+
+
+def _takes_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state
 
 
 def _complete_optimizer(optimizer: Optimizer, own: Any, prefix: str, reader: Reader) -> None:

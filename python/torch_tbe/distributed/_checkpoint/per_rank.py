@@ -16,6 +16,10 @@ from .._ranks import Ranks
 _NAME = re.compile(r"(.*) \[rank (\d+) of (\d+)\]", re.DOTALL)
 
 
+def own_name(name: str, ranks: Ranks) -> str:
+    return name if ranks.size == 1 else f"{name} [rank {ranks.rank} of {ranks.size}]"
+
+
 def parse(stored_name: str) -> tuple[str, int, int] | None:
     """The entry's own name, the rank and the world size."""
     match = _NAME.fullmatch(stored_name)
@@ -40,7 +44,7 @@ def rename(entries: dict[str, Any], of_modules: Collection[str], ranks: Ranks) -
     result = dict(entries)
     for name, digest in own.items():
         if any(other.get(name) != digest for other in digests):
-            result[f"{name} [rank {ranks.rank} of {ranks.size}]"] = entries[name]
+            result[own_name(name, ranks)] = entries[name]
             if ranks.rank > 0 or name not in of_modules:
                 del result[name]
     return result

@@ -2,9 +2,7 @@
 
 import math
 import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +11,12 @@ from torch import Tensor
 
 from ..._config import checks
 from ..._config.entries import Entries
+from ..._tables.transaction import Transaction
 from .._planning.placements import column_blocks, overlap
 from .._ranks import Ranks
 from .._shards import state_dict
 from .._values import ShardedValues, merge_column_shards
 from . import per_rank
-
-
-@contextmanager
-def raising_plain_errors(directory: object) -> Iterator[None]:
-    """A ``CheckpointException`` is no ``Exception``. Also, a world of one needs no warning."""
-    from torch.distributed.checkpoint.api import CheckpointException
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            yield
-    except CheckpointException as error:
-        cause, _ = error.failures[min(error.failures)]
-        raise RuntimeError(f"the checkpoint in {directory} failed: {cause!r}") from error
 
 
 def plain_name(name: str) -> str:
@@ -46,24 +31,21 @@ def _is_per_row_state(value: object) -> bool:
 
 class Reader:
     def __init__(self, directory: str | os.PathLike[str], ranks: Ranks | None = None) -> None:
-        from .files import Files  # slow to import
+        from .parts import Parts  # slow to import
 
-        path = Path(checks.local_path(directory, "directory"))
-        if not (path / ".metadata").exists():
-            raise FileNotFoundError(f"there is no complete checkpoint in {directory}")
-        self._directory = directory
-        self._files = Files(path)
+        self.directory = Path(checks.local_path(directory, "directory"))
+        self._parts = Parts(self.directory)
         self._stored_names: dict[str, str] = {}
         self._other_world_sizes: dict[str, int] = {}  # of entries that differ by rank
         place = (0, 1) if ranks is None else (ranks.rank, ranks.size)
-        for stored in self._files.saved:
+        for stored in self._parts.saved:
             if (parts := per_rank.parse(stored)) is None:
                 self._stored_names.setdefault(plain_name(stored), stored)
             elif parts[1:] == place:
                 self._stored_names[plain_name(parts[0])] = stored
             elif parts[2] != place[1]:
                 self._other_world_sizes[plain_name(parts[0])] = parts[2]
-        self._saved = {name: self._files.saved[at] for name, at in self._stored_names.items()}
+        self._saved = {name: self._parts.saved[at] for name, at in self._stored_names.items()}
 
     def __contains__(self, name: str) -> bool:
         if name not in self._saved and name in self._other_world_sizes:
@@ -89,7 +71,7 @@ class Reader:
     def require(self, name: str, value: object) -> None:
         """Raises ValueError unless ``load`` can fill ``value``."""
         if name not in self:
-            raise ValueError(f"the checkpoint in {self._directory} has no {name!r}")
+            raise ValueError(f"the checkpoint in {self.directory} has no {name!r}")
         if isinstance(value, Tensor):
             found, own = self.shape(name), list(value.shape)
             axes = 1 if _is_per_row_state(value) else None
@@ -103,43 +85,49 @@ class Reader:
             found, size = sum(math.prod(each.sizes) for each in chunks), math.prod(self.shape(name))
             if found < size:
                 raise ValueError(
-                    f"the checkpoint in {self._directory} has only {found} of the {size} values of "
+                    f"the checkpoint in {self.directory} has only {found} of the {size} values of "
                     f"{name}; every rank must take part in saving"
                 )
 
     def load(self, entries: dict[str, Any]) -> None:
-        """Fills the tensors, and replaces the other values."""
-        others = [
-            name
-            for name, entry in entries.items()
-            if _is_per_row_state(entry) and entry.shape != self._saved[name].size
-        ]
-        for name in others:
-            self._load_from_other_column_shards(name, entries.pop(name))
-        self._load(entries)
-
-    def _load(self, entries: dict[str, Any]) -> None:
+        """Fills the tensors, and replaces the other values. An error may leave some filled."""
         stored = {self._stored_names.get(name, name): name for name in entries}
-        with raising_plain_errors(self._directory):
-            values = self._files.load({at: entries[name] for at, name in stored.items()})
+        values = self._parts.load({at: entries[name] for at, name in stored.items()})
         entries |= {stored[at]: value for at, value in values.items()}
 
-    def _load_from_other_column_shards(self, name: str, state: ShardedValues) -> None:
+    def prepare(self, tensors: Mapping[str, Any], transaction: Transaction) -> None:
+        """Checks all that these tensors need, and has the transaction fill them."""
+        in_place = {}
+        for name, tensor in tensors.items():
+            if _is_per_row_state(tensor) and tensor.shape != self._saved[name].size:
+                transaction.copy(tensor.local, self._from_other_column_shards(name, tensor))
+            else:
+                in_place[self._stored_names[name]] = tensor
+        transaction.on_commit(self._parts.check(in_place))
+
+    def last_updates(self, name: str, rows: int, dim: int) -> Tensor:
+        """``prev_iter`` of a whole table, in however many column shards it was saved."""
+        state = ShardedValues([rows], torch.empty(rows, dtype=torch.int64, device="cpu"), [0])
+        state.summarises = range(dim), dim
+        self.require(name, state)
+        return self._from_other_column_shards(name, state)
+
+    def _from_other_column_shards(self, name: str, state: ShardedValues) -> Tensor:
         assert state.summarises is not None
         (columns, dim), shape = state.summarises, self._saved[name].size
         saved = state.local.new_empty((len(state.local), *shape[1:]))
-        self._load({name: ShardedValues(shape, saved, [state.corner[0], 0][: len(shape)])})
+        self.load({name: ShardedValues(shape, saved, [state.corner[0], 0][: len(shape)])})
         saved = saved if saved.dim() == 2 else saved[:, None]
         widths = [len(overlap(block, columns)) for block in column_blocks(dim, saved.shape[1])]
         taken = [block for block, width in enumerate(widths) if width]
         merged = merge_column_shards(saved[:, taken], [widths[block] for block in taken])
-        state.local.copy_(merged.view_as(state.local))
+        return merged.view_as(state.local)
 
     def records(self, name: str, share: int, shares: int) -> Iterator[Tensor]:
         """One share of an SSD table's records. A table without rows has no entry."""
-        for chunk in self._saved[name].chunks[share::shares] if name in self._saved else []:
+        for chunk in self._saved[name].chunks[share::shares] if name in self else []:
             records = torch.empty(chunk.sizes, dtype=torch.uint8, device="cpu")
-            self._load({name: ShardedValues(self._saved[name].size, records, list(chunk.offsets))})
+            self.load({name: ShardedValues(self._saved[name].size, records, list(chunk.offsets))})
             yield records
 
     def table_headers(self, tables: Sequence[str], prefix: str) -> tuple[list[str], Entries]:
@@ -154,7 +142,7 @@ class Reader:
             found = [m for m in modules if m + own + state_dict.LAYOUT_KEY in self._saved]
             if len(found) != 1:
                 raise ValueError(
-                    f"{len(found)} sharded modules in {self._directory} match prefix={prefix!r} "
+                    f"{len(found)} sharded modules in {self.directory} match prefix={prefix!r} "
                     f"and have a table {table!r}; there must be one"
                 )
             starts.append(found[0] + own)
@@ -162,7 +150,7 @@ class Reader:
             for name in [found[0] + state_dict.VERSION_KEY, *(starts[-1] + key for key in keys)]:
                 if name in self._saved:
                     headers[name] = self.blank(name)
-        self._load(headers)
+        self.load(headers)
         for name in headers.keys() & versions:
             state_dict.require_own_version(headers[name].item())
         return starts, Entries(headers)

@@ -1,42 +1,53 @@
 """Saves and loads a job's modules, optimizers and values.
 
-Torch's own ``save`` and ``load`` serve for tables in memory. These add what needs a look at the
-checkpoint first: SSD tables, other column shards, and a refusal before any table has changed.
+Torch's own ``save`` and ``load`` serve for tables in memory. These add SSD tables, other column
+shards, and a load that checks all of the checkpoint before anything changes.
 """
 
+import contextlib
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from ..._config import checks
+from ..._config.entries import entries_under
+from ..._interrupts import interruptible_at_checks
+from ..._modules.base import TablesModule
+from ..._modules.ssd import SSDTableBatchedEmbeddingBags
+from ..._modules.state_dict import HEADER
+from ..._storage.clock import CLOCK_TYPES
 from ..._tables.transaction import Transaction
-from ...optim._combined import prepare_optimizer_load
-from .. import _values
 from .._ranks import Ranks
 from .._shards import state_dict
 from .._shards.shards import Shards
-from .._shards.stored_move import deliver
 from .._shards.stored_values import StoredValues
 from .._values import Placeholder, ShardedValues
-from . import per_rank
+from . import index, per_rank, stored_rows
 from .contents import Contents, Leaf, leaves_of
-from .reader import Reader, raising_plain_errors
+from .reader import Reader, plain_name
+
+# The small entries of an unsharded module's state dict, which say whether the others fit.
+_HEADER_KEYS = (*HEADER, *CLOCK_TYPES, "_edits")
 
 
 def save_checkpoint(
-    state: Mapping[str, Any], directory: str | os.PathLike[str], *, process_group: Any = None
+    state: Mapping[str, Any],
+    directory: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    process_group: Any = None,
 ) -> None:
     """Saves modules, optimizers and plain values as one checkpoint. All ranks call it alike.
 
     Args:
         state: What is to be saved, by name. A value that differs by rank is saved for each.
-        directory: A path that all ranks see, and that has no checkpoint yet.
+        directory: A path that all ranks see.
+        overwrite: Replaces a checkpoint that is there. That is readable until this one is whole.
         process_group: The ranks that take part; by default, all.
 
     Example:
@@ -44,27 +55,34 @@ def save_checkpoint(
         >>> bags = ShardedEmbeddingBags([Table("user", 1000, 16)])
         >>> save_checkpoint({"bags": bags, "optimizer": bags.fused_optimizer}, "checkpoint")
     """
-    import torch.distributed.checkpoint as dcp  # slow to import
+    from .writer import write_checkpoint  # slow to import
 
     ranks = _ranks_of(process_group)
-    with ranks.together():
-        path = Path(checks.local_path(directory, "directory"))
-        if (path / ".metadata").exists():
-            raise FileExistsError(f"there is a checkpoint in {directory} already")
-        entries = {name: leaf.value for name, leaf in _flatten(Contents(state).dicts).items()}
-    modules = tuple(f"{name}." for name, value in state.items() if isinstance(value, nn.Module))
-    entries = per_rank.rename(entries, {n for n in entries if n.startswith(modules)}, ranks)
-    for name, entry in entries.items():
-        if isinstance(entry, StoredValues):
-            entries[name] = entry.for_saving()
-    with raising_plain_errors(directory):
-        dcp.save(entries, storage_writer=dcp.FileSystemWriter(path), process_group=process_group)  # type: ignore[attr-defined]
+    with interruptible_at_checks(), contextlib.ExitStack() as locks:
+        with ranks.together():
+            path = Path(checks.local_path(directory, "directory"))
+            if index.exists(path) and not overwrite:
+                raise FileExistsError(
+                    f"there is a checkpoint in {directory} already; overwrite=True replaces it"
+                )
+            contents = Contents(state)
+            own_stores: dict[str, Any] = {}
+            for module in _ssd_modules(contents):
+                locks.enter_context(module.store.cache)
+                own_stores |= module.entries(ranks)
+            entries = {name: leaf.value for name, leaf in _flatten(contents.dicts).items()}
+        modules = tuple(f"{n}." for n, value in state.items() if isinstance(value, nn.Module))
+        entries = per_rank.rename(entries, {n for n in entries if n.startswith(modules)}, ranks)
+        stored_rows.add_sharded(entries)
+        write_checkpoint(entries | own_stores, path, ranks)
 
 
 def load_checkpoint(
     state: MutableMapping[str, Any], directory: str | os.PathLike[str], *, process_group: Any = None
 ) -> None:
     """Loads a checkpoint under any plan and number of ranks. All ranks call it alike.
+
+    If it does not fit or is damaged, all ranks raise, and nothing has changed.
 
     Args:
         state: What is to be loaded, by name. Modules, optimizers and schedulers load in place,
@@ -81,24 +99,21 @@ def load_checkpoint(
         {'epoch': 3}
     """
     ranks = _ranks_of(process_group)
-    with ranks.together():
-        reader = Reader(directory, ranks)
-        contents = Contents(state, reader)
-        leaves = _flatten(contents.dicts)
-    with ranks.together():
-        bulk = _load_and_check_headers(reader, state, contents.dicts, leaves)
-
-    # Tensors are read in place, since a second copy of the tables may not fit.
-    stored = {name: entry for name, entry in bulk.items() if isinstance(entry, StoredValues)}
-    with ranks.together():
-        reader.load({name: entry for name, entry in bulk.items() if name not in stored})
-    transaction = Transaction()
-    for name, entry in stored.items():
-        _load_stored(reader, name, entry, transaction)
-    with ranks.together():
-        contents.give_back(state)
-    with ranks.together():  # no rank commits its stores unless all have loaded
-        transaction.commit()
+    with Transaction(ranks) as transaction:
+        with ranks.together():
+            reader = Reader(directory, ranks)
+            contents = Contents(state, reader)
+            # Before version 3, the rows of an unsharded SSD module were in a snapshot.
+            own_stores = [each for each in _ssd_modules(contents) if each.record_name in reader]
+            leaves = _flatten(contents.dicts)
+            tensors = _load_headers(reader, contents, leaves, transaction)
+            _check_unsharded_modules(contents, own_stores)
+            stored = {n: t for n, t in tensors.items() if isinstance(t, StoredValues)}
+            reader.prepare({n: t for n, t in tensors.items() if n not in stored}, transaction)
+            for module in own_stores:
+                module.prepare(reader, transaction)
+            contents.prepare(state, transaction)
+        stored_rows.prepare_sharded(reader, stored, transaction)
 
 
 def _ranks_of(group: Any) -> Ranks:
@@ -137,40 +152,63 @@ def _sharded_modules(leaves: Mapping[str, Leaf]) -> list[tuple[list[Shards], dic
     return list(modules.values())
 
 
-def _load_and_check_headers(
-    reader: Reader, state: Mapping[str, Any], dicts: dict[str, Any], leaves: dict[str, Leaf]
+def _unsharded_modules(contents: Contents) -> Iterator[tuple[str, str, TablesModule[Any]]]:
+    for name, prefix, module in contents.modules():
+        if isinstance(module, TablesModule) and prefix + HEADER[0] in contents.dicts[name]:
+            yield name, prefix, module
+
+
+def _ssd_modules(contents: Contents) -> list[stored_rows.Unsharded]:
+    """A checkpoint has their rows, so it frees their state dicts of the need for a snapshot."""
+    found: dict[nn.Module, stored_rows.Unsharded] = {}
+    for name, prefix, module in _unsharded_modules(contents):
+        if isinstance(module, SSDTableBatchedEmbeddingBags):
+            entries, key = contents.dicts[name], f"{prefix}_edits"
+            entries[key] = entries[key].as_subclass(Tensor)
+            start = plain_name(f"{name}.{prefix}")
+            found.setdefault(module, stored_rows.Unsharded.of(start, module))
+    return list(found.values())
+
+
+def _load_headers(
+    reader: Reader, contents: Contents, leaves: dict[str, Leaf], transaction: Transaction
 ) -> dict[str, Tensor]:
-    """Reads what can be read without changing a module, and checks it. Returns the rest."""
+    """Reads all that is not filled in place, and checks it. Returns what is left to read."""
     for leaf in leaves.values():
         if isinstance(leaf.value, StoredValues):
             leaf.parent[leaf.key] = leaf.value.for_loading()
     modules = _sharded_modules(leaves)
     copies = {id(v) for _, own in modules for v in own.values() if not isinstance(v, Placeholder)}
+    for name, prefix, _ in _unsharded_modules(contents):
+        entries = contents.dicts[name]
+        for key in entries.keys() & [prefix + key for key in _HEADER_KEYS]:
+            entries[key] = entries[key].clone()
+            copies.add(id(entries[key]))
+
     values = {name: leaf.value for name, leaf in leaves.items()}
-    bulk = {n: v for n, v in values.items() if isinstance(v, Tensor) and id(v) not in copies}
-    headers = {n: value for n, value in values.items() if n not in bulk and n in reader}
+    tensors = {n: v for n, v in values.items() if isinstance(v, Tensor) and id(v) not in copies}
+    headers = {n: value for n, value in values.items() if n not in tensors}
+    _require(reader, headers)
     reader.load(headers)
     for name, value in headers.items():
         leaves[name].parent[leaves[name].key] = value
-
-    trial = Transaction()  # it is never committed
     for groups, entries in modules:
-        state_dict.prepare_load(groups, entries, trial)
-    for name, value in state.items():
-        if isinstance(value, Optimizer):
-            prepare_optimizer_load(value, dicts[name], trial)
+        state_dict.prepare_load(groups, entries, transaction.check_only())
+    _require(reader, tensors)
+    return tensors
+
+
+def _require(reader: Reader, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if isinstance(value, StoredValues):
             reader.require_whole(name)
         else:
             reader.require(name, value)
-    return bulk
 
 
-def _load_stored(reader: Reader, name: str, entry: StoredValues, transaction: Transaction) -> None:
-    """Each rank reads a share of the rows, and sends them on."""
-    shards, table, ranks = entry.shards, entry.table, entry.shards.ranks
-    with ranks.together():
-        transaction.replace_stored_rows(shards.storage, table)
-    pieces = reader.records(name, ranks.rank, ranks.size)
-    deliver(shards, table, shards.placements[table], pieces, _values.PIECE_BYTES)
+def _check_unsharded_modules(contents: Contents, own_stores: list[stored_rows.Unsharded]) -> None:
+    """Those that get their rows from the checkpoint are checked against its record instead."""
+    replaced = {each.store.clock for each in own_stores}
+    for name, prefix, module in _unsharded_modules(contents):
+        if module.table_set.clock not in replaced:
+            module.check_state_dict(entries_under(prefix, contents.dicts[name]))

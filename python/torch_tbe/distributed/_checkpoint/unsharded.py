@@ -15,10 +15,10 @@ from ..._tables.table_set import HasTableSet, TableSet
 from ..._tables.transaction import Transaction
 from .._shards import state_dict
 from .._shards.memory import describe_rule, key_of
-from .._shards.records import write_records
 from .._shards.stored import describe_stored
 from .._values import ShardedValues
 from .reader import Reader
+from .stored_rows import fill_draft
 
 
 def load_unsharded(
@@ -48,30 +48,38 @@ def load_unsharded(
     """
     if not isinstance(module, HasTableSet) or not (names := module.table_set.options.table_names):
         raise ValueError("module must be an unsharded module with table_names")
-    tables, reader = module.table_set, Reader(directory)
+    with Transaction() as transaction:
+        _prepare(Reader(directory), prefix, module.table_set, names, optimizer_state, transaction)
+
+
+def _prepare(
+    reader: Reader,
+    prefix: str,
+    tables: TableSet,
+    names: Sequence[str],
+    optimizer_state: bool,
+    transaction: Transaction,
+) -> None:
     prefixes, saved = reader.table_headers(names, prefix)
-    stored = tables.storage if isinstance(tables.storage, StoredStorage) else None
-    progress = state_dict.read_progress(saved, prefixes) if optimizer_state or stored else None
+    store = tables.storage.store if isinstance(tables.storage, StoredStorage) else None
+    progress = state_dict.read_progress(saved, prefixes) if optimizer_state or store else None
     for table, (name, at) in enumerate(zip(names, prefixes, strict=True)):
         if progress is not None or f"{at}weight" not in reader:
-            own = describe_stored(stored, table) if stored else describe_rule(tables.options.config)
+            own = describe_stored(store, table) if store else describe_rule(tables.options.config)
             state_dict.require_layout(name, saved.tensor(at + state_dict.LAYOUT_KEY), own)
 
-    with Transaction() as transaction:
-        if stored is not None:
-            for table, at in enumerate(prefixes):
-                transaction.replace_stored_rows(stored, table)
-                for records in reader.records(f"{at}rows", 0, 1):
-                    write_records(stored.store, table, records)
-        elif progress is not None:
-            _read_in_place(reader, tables, prefixes, tables.options.quantities)
-        else:
-            for table, at in enumerate(prefixes):
-                _prepare_owed_decay(reader, saved, at, tables, table, transaction)
-            _read_in_place(reader, tables, prefixes, [tables.options.weights])
-            transaction.on_commit(tables.forgive_decay)
-        if progress is not None:
-            transaction.resume(tables, progress)
+    if progress is None:
+        _read_in_place(reader, tables, prefixes, [tables.options.weights], transaction)
+        for table, at in enumerate(prefixes):
+            _prepare_owed_decay(reader, saved, at, tables, table, transaction)
+        transaction.on_commit(tables.forgive_decay)
+        return
+    if store is None:
+        _read_in_place(reader, tables, prefixes, tables.options.quantities, transaction)
+    else:
+        draft = transaction.hold(store.draft(progress))
+        fill_draft(reader, [f"{at}rows" for at in prefixes], store, draft, transaction)
+    transaction.resume(tables, progress)
 
 
 def _prepare_owed_decay(
@@ -86,14 +94,9 @@ def _prepare_owed_decay(
     if (name := prefix + PREV_ITER.name) not in reader:
         return
     weights = _array(tables, table, tables.options.weights)
-    rows, dim = weights.shape
-    reader.require(prefix + "weight", weights)
-    entry = ShardedValues([rows], torch.empty(rows, dtype=torch.int64, device="cpu"), [0])
-    entry.summarises = range(dim), dim
-    reader.require(name, entry)
-    reader.load({name: entry})
+    prev_iter = reader.last_updates(name, *weights.shape).to(weights.device)
     progress = state_dict.read_progress(saved, [prefix])
-    if not ((entry.local > 0) & (entry.local < progress.step)).any():
+    if not ((prev_iter > 0) & (prev_iter < progress.step)).any():
         return
     settings = state_dict.Settings.read(saved.tensor(prefix + state_dict.LAYOUT_KEY))
     if (decay := settings.decay or tables.options.config.global_decay) is None:
@@ -102,14 +105,17 @@ def _prepare_owed_decay(
             "checkpoint of version 1 does not record; give the module the weight_decay and "
             "weight_decay_mode that it was trained with"
         )
-    prev_iter = entry.local.to(weights.device)
     rate = prev_iter.new_tensor([progress.learning_rate], dtype=torch.float64)
     pending = _ops.PendingDecay(rate, prev_iter.new_tensor([progress.step]), *decay)
     transaction.on_commit(_ops.apply_decay, weights, prev_iter, pending)
 
 
 def _read_in_place(
-    reader: Reader, tables: TableSet, prefixes: list[str], quantities: Sequence[Quantity]
+    reader: Reader,
+    tables: TableSet,
+    prefixes: list[str],
+    quantities: Sequence[Quantity],
+    transaction: Transaction,
 ) -> None:
     entries = {}
     for table, at in enumerate(prefixes):
@@ -119,7 +125,7 @@ def _read_in_place(
             entry = entries[name] = ShardedValues(array.shape, array, [0] * array.dim())
             entry.summarises = (range(dim), dim) if quantity.per_row else None
             reader.require(name, entry)
-    reader.load(entries)
+    reader.prepare(entries, transaction)
 
 
 def _array(tables: TableSet, table: int, quantity: Quantity) -> Tensor:

@@ -117,6 +117,10 @@ class BatchReader:
                 f"{name} is {tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}; "
                 f"allowed is 1-D {' or '.join(map(str, dtypes))} on {self._device}"
             )
+        if len(tensor) > _native.MAX_IDS:
+            raise ValueError(
+                f"{name} has {len(tensor)} entries; allowed are at most {_native.MAX_IDS}"
+            )
         if length is not None and len(tensor) != length:
             raise ValueError(f"{name} has {len(tensor)} entries, but needs {length}")
 

@@ -1,74 +1,70 @@
-"""Where a rank keeps its SSD tables, and the record of which rows belong there."""
+"""Where a rank keeps its SSD tables, and the header that says whose they are."""
 
 import json
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ... import _native
+from ..._config.entries import require_version
 from .._planning.groups import Group
 from .._ranks import Ranks
 
-FORMAT_VERSION = 1
-
-Holders = Mapping[str, Sequence[int]]  # per table, the ranks that its ids are hashed to
+FORMAT_VERSION = 2
 
 
 class Directory:
-    """One rank's store, and a record of which ids belong in it.
+    """One rank's store of one group. Its header is written once all ranks have made theirs."""
 
-    Without the record, a row that another rank holds would look like a new one.
-    """
-
-    def __init__(self, root: Path, number: int, ranks: Ranks) -> None:
+    def __init__(self, root: Path, number: int, tables: list[str], ranks: Ranks) -> None:
         self.root = root
         self.store = root / f"rank_{ranks.rank}" / f"group_{number}"
-        self._record = self.store.with_suffix(".json")
-        self._header: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "world_size": ranks.size,
-            "rank": ranks.rank,
-        }
+        self.header = self.store.with_suffix(".json")
+        self._tables = tables
+        self._place = {"world_size": ranks.size, "rank": ranks.rank}
 
-    def read(self, tables: list[str]) -> Holders | None:
-        """What the rows were stored under; ``None`` if nothing has been stored."""
-        if not (self._record.exists() or self.store.exists()):
-            used = [] if self.store.parent.exists() else sorted(self.root.glob("*"))
-            if found := [path.name for path in used if path.name != "lost+found"]:
-                raise ValueError(
-                    f"{self.root} holds {found[0]}, but no {self.store.parent.name}; it must be "
-                    "empty, or have been written by the same ranks"
-                )
+    def read_header(self) -> dict[str, Any] | None:
+        """Raises unless the directory is new, or was written by this rank for these tables."""
+        if not self.header.exists():
+            self._refuse_other_files()
             return None
-        if not (self._record.exists() and self.store.exists()):
-            raise ValueError(f"one of {self.store} and {self._record.name} is missing")
-        record = json.loads(self._record.read_text())
-        for name, own in self._header.items():
-            if record.get(name) != own:
+        if not self.store.exists():
+            raise ValueError(f"{self.store} is missing")
+        try:
+            header: dict[str, Any] = json.loads(self.header.read_bytes())
+            version, tables = header["format_version"], list(header["tables"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise OSError(f"{self.header} is damaged: {error!r}") from None
+        require_version(str(self.header), version, FORMAT_VERSION)
+        for name, own in self._place.items():
+            if header.get(name) != own:
                 raise ValueError(
-                    f"{self._record} has {name} {record.get(name)}, but this process {own}; "
+                    f"{self.header} has {name} {header.get(name)}, but this process {own}; "
                     "load a checkpoint into a new directory instead"
                 )
-        holders: Holders = record["tables"]
-        if list(holders) != tables:
-            raise ValueError(f"{self.store} holds the tables {list(holders)}, not {tables}")
-        return holders
+        if tables != self._tables:
+            raise ValueError(f"{self.store} holds the tables {tables}, not {self._tables}")
+        return header
 
-    def make_rank_folder(self) -> None:
-        """If a power cut lost this folder, the root would pass for a new one."""
-        _native.create_durably(os.fsencode(self.store.parent))
+    def _refuse_other_files(self) -> None:
+        allowed = {"lost+found", *(f"rank_{rank}" for rank in range(self._place["world_size"]))}
+        used = [] if self.store.parent.exists() else sorted(self.root.glob("*"))
+        if found := [path.name for path in used if path.name not in allowed]:
+            raise ValueError(
+                f"{self.root} holds {found[0]}, but no {self.store.parent.name}; it must be "
+                "empty, or have been written by the same ranks"
+            )
+
+    def write_header(self) -> None:
+        header = {"format_version": FORMAT_VERSION, **self._place, "tables": self._tables}
+        _native.replace_durably(os.fsencode(self.header), json.dumps(header))
 
     def remove(self) -> None:
         """Undoes the making of a new store."""
+        self.header.unlink(missing_ok=True)
         shutil.rmtree(self.store, ignore_errors=True)
-        self._record.unlink(missing_ok=True)
-
-    def write(self, holders: Holders) -> None:
-        """Replaces the record at once."""
-        text = json.dumps(self._header | {"tables": holders})
-        _native.replace_durably(os.fsencode(self._record), text)
 
 
 def directories(groups: Sequence[Group], ranks: Ranks) -> list[Directory | None]:
@@ -79,5 +75,5 @@ def directories(groups: Sequence[Group], ranks: Ranks) -> list[Directory | None]
             result.append(None)
         else:
             number = sum(other is not None and other.root == Path(root) for other in result)
-            result.append(Directory(Path(root), number, ranks))
+            result.append(Directory(Path(root), number, group.names, ranks))
     return result

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._config.specs import TableSpec
+from ..._interrupts import check_for_interrupt
 from ..._tables.transaction import Transaction
 from .._planning.placements import Box, Placement, Replicated, boxes, overlap, within
 from .._ranks import DeferredErrors, Ranks
@@ -140,6 +141,7 @@ class MemoryMove:
                 for packed, rows in _packed(inbox, [t.table.targets(t) for t in arriving]):
                     rows.copy_(packed)
         with errors:
+            check_for_interrupt()
             for transfer in self._local:
                 move = transfer.table
                 for new, old in zip(move.targets(transfer), move.sources(transfer), strict=True):

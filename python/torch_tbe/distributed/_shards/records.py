@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..._storage.store import CachedStore
+from ..._storage.store import CachedStore, DraftRows
 
 ID_BYTES = 8
 
 
-def record_bytes(store: CachedStore, table: int) -> int:
+def record_bytes(store: CachedStore | DraftRows, table: int) -> int:
     return ID_BYTES + store.row_bytes[table]
 
 
@@ -22,5 +22,5 @@ def record_ids(records: Tensor) -> Tensor:
     return ids[:, 0]
 
 
-def write_records(store: CachedStore, table: int, records: Tensor) -> None:
+def write_records(store: CachedStore | DraftRows, table: int, records: Tensor) -> None:
     store.write(table, record_ids(records), records[:, ID_BYTES:])

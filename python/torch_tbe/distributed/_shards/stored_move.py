@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._config import checks
+from ..._interrupts import check_for_interrupt
+from ..._storage.store import CachedStore, DraftRows
 from ..._tables.transaction import Transaction
 from .._planning.placements import Placement
 from .._ranks import DeferredErrors, Ranks
@@ -14,23 +16,32 @@ from .stored import StoredShards
 
 
 def deliver(
-    shards: StoredShards, table: int, placement: Placement, pieces: Iterable[Tensor], limit: int
+    shards: StoredShards,
+    table: int,
+    placement: Placement,
+    pieces: Iterable[Tensor],
+    store: CachedStore | DraftRows,
+    limit: int,
 ) -> None:
-    """Writes each rank's records at their owners, ``limit`` bytes at a time. All ranks call it."""
-    ranks, store, errors = shards.ranks, shards.storage.store, DeferredErrors(shards.ranks)
+    """Writes each rank's records to their owner's ``store``, ``limit`` bytes at a time.
+
+    All ranks call it.
+    """
+    ranks, errors = shards.ranks, DeferredErrors(shards.ranks)
     width = record_bytes(store, table)
     size = _records_at_once(shards, table, limit)
     remaining = (part for piece in pieces for part in piece.split(size) if len(part))
     while True:
         records, sent = ranks.empty([0, width], torch.uint8), [0] * ranks.size
         with errors:
-            if (piece := next(remaining, None)) is not None:
+            check_for_interrupt()
+            if not errors.has_any and (piece := next(remaining, None)) is not None:
                 owners = shards.owners.under(placement, record_ids(piece))
                 records = piece[owners.argsort()].to(ranks.device)
                 sent = owners.bincount(minlength=ranks.size).tolist()
-        header = torch.tensor([[count, sum(sent)] for count in sent], device="cpu")
-        received, totals = ranks.exchange_counts(header).T.tolist()
-        if not any(totals):
+        header = torch.tensor([[count, sum(sent), errors.has_any] for count in sent], device="cpu")
+        received, totals, failures = ranks.exchange_counts(header).T.tolist()
+        if any(failures) or not any(totals):
             break
         records = ranks.exchange(records[: sum(sent)], sent, received)
         with errors:
@@ -40,12 +51,12 @@ def deliver(
 
 def _records_at_once(shards: StoredShards, table: int, limit: int) -> int:
     """All ranks may be sending to one."""
-    width = record_bytes(shards.storage.store, table)
+    width = record_bytes(shards.storage.rows, table)
     return max(limit // shards.ranks.size // width, 1)
 
 
 class StoredMove:
-    """Copies first, and deletes only once every rank has flushed and recorded the new plan."""
+    """Copies first, and deletes only once every rank has committed its rows with the new plan."""
 
     def __init__(
         self,
@@ -54,7 +65,7 @@ class StoredMove:
         ranks: Ranks,
         piece_bytes: int,
     ) -> None:
-        self._ranks, self._piece_bytes = ranks, piece_bytes
+        self._plan, self._ranks, self._piece_bytes = plan, ranks, piece_bytes
         targets = {shards: [plan[name] for name in shards.group.names] for shards in groups}
         self._targets = {shards: new for shards, new in targets.items() if new != shards.placements}
         self._tables = [
@@ -67,11 +78,11 @@ class StoredMove:
     def prepare(self, transaction: Transaction) -> None:
         if not self._tables:
             return
+        flush = self._tables[0][0].stores.begin_flush(self._plan)
+        with self._ranks.together():
+            transaction.flush(flush)
         transaction.on_abort(self._tidy)
         self._copy()
-        with self._ranks.together():
-            for shards, placements in self._targets.items():
-                shards.record(placements)
         transaction.on_commit(self._commit)
 
     def _copy(self) -> None:
@@ -83,15 +94,13 @@ class StoredMove:
                     ids[shards.owners.under(placement, ids) != self._ranks.rank]
                     for ids in shards.own_ids(table)
                 ]
-            deliver(shards, table, placement, self._read(shards, table, leaving), self._piece_bytes)
-        with self._ranks.together():
-            for shards in self._targets:
-                shards.storage.flush()
+            pieces = self._read(shards, table, leaving)
+            deliver(shards, table, placement, pieces, shards.storage.rows, self._piece_bytes)
 
     def _read(self, shards: StoredShards, table: int, leaving: list[Tensor]) -> Iterator[Tensor]:
         size = _records_at_once(shards, table, self._piece_bytes)
         for ids in leaving:
-            yield from (read_records(shards.storage.store, table, some) for some in ids.split(size))
+            yield from (read_records(shards.storage.rows, table, some) for some in ids.split(size))
 
     def _commit(self) -> None:
         for shards, placements in self._targets.items():
@@ -101,11 +110,7 @@ class StoredMove:
     def _tidy(self) -> None:
         """Deletes the copies that the plan has no use for. Left over, they only take room."""
         try:
-            for shards in self._targets:
-                shards.record(shards.placements)
             for shards, table, _ in self._tables:
                 shards.erase_rows_of_other_ranks(table)
-            for shards in self._targets:
-                shards.storage.flush()
         except Exception as error:
             checks.warn(f"copies of SSD rows that belong to other ranks are left here: {error}")

@@ -1,14 +1,11 @@
 """What stands for an SSD table's rows in a state dict, so that nothing saves it and misses them."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._torch_internals import make_wrapper_subclass
 from .._values import Placeholder
-from .records import read_records, record_bytes
 
 _HOST = torch.device("cpu")
 
@@ -39,40 +36,3 @@ class StoredValues(Placeholder):
     def for_loading(self) -> "StoredValues":
         """The entry of a dict whose rows a checkpoint brings."""
         return StoredValues(self.shards, self.table, None)
-
-    def for_saving(self) -> "_Records":
-        """All ranks call it."""
-        shards, table = self.shards, self.table
-        ranks, store = shards.ranks, shards.storage.store
-        with ranks.together():
-            shards.storage.require_complete()
-            count = sum(map(len, shards.own_ids(table)))
-        counts = ranks.gather_counts([count])[:, 0].tolist()
-        shape = [sum(counts), record_bytes(store, table)]
-        records = make_wrapper_subclass(_Records, shape, dtype=torch.uint8, device=_HOST)
-        records.own = range(sum(counts[: ranks.rank]), sum(counts[: ranks.rank + 1]))
-        records.pieces = (read_records(store, table, ids) for ids in shards.own_ids(table))
-        records.rest = torch.empty(0, shape[1], dtype=torch.uint8, device="cpu")
-        return records
-
-
-class _Records(Placeholder):
-    """An SSD table's records, read as they are written. Their order has no meaning."""
-
-    own: range
-    pieces: Iterator[Tensor]
-    rest: Tensor
-
-    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
-        return self.write_items(
-            fqn, self.chunks([self.own.start, 0], [len(self.own), self.shape[1]])
-        )
-
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
-        count = min(self.rows_per_chunk(self.shape), self.own.stop - index.offset[0])
-        pieces = [self.rest]
-        while sum(map(len, pieces)) < count:
-            pieces.append(next(self.pieces))
-        records = torch.cat(pieces) if len(pieces) > 1 else self.rest
-        self.rest = records[count:]
-        return records[:count]
