@@ -123,6 +123,10 @@ bench-ssd: configure ## Time tables on SSD; ARGS=--help lists the flags
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
 	$(PYTHON) bench/ssd.py $(ON_CPU) $(ARGS)
 
+bench-saving: configure ## Time a flush and a checkpoint, with their peak memory
+	cmake --build build/dev $(PACKAGE)
+	$(PYTHON) bench/saving.py $(ARGS)
+
 bench-sharded: configure ## Time a sharded step on two ranks against the unsharded module
 	cmake --build build/dev $(PACKAGE)
 	.venv/bin/torchrun --standalone --nproc-per-node 2 bench/sharded.py $(ON_CPU) $(ARGS)

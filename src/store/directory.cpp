@@ -163,9 +163,7 @@ void copy_flush(const fs::path& flush, const fs::path& work) {
       fs::create_hard_link(entry.path(), target, not_linked);
       if (!not_linked) continue;
     }
-    fs::copy_file(entry.path(), target);
-    fs::permissions(target, fs::perms::owner_write, fs::perm_options::add);
-    sync(target);
+    copy_durably(entry.path(), target);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <fstream>
 #include <system_error>
+#include <vector>
 
 namespace tbe::store {
 
@@ -31,6 +32,20 @@ void create_durably(const fs::path& directory) {
   for (fs::path made = absolute; made != existing; made = made.parent_path()) {
     sync(made.parent_path());
   }
+}
+
+void copy_durably(const fs::path& file, const fs::path& copy) {
+  std::ifstream input(file, std::ios::binary);
+  std::ofstream output(copy, std::ios::binary);
+  std::vector<char> buffer(size_t{1} << 16);
+  while (input && output) {
+    input.read(buffer.data(), static_cast<std::streamsize>(buffer.size()));
+    if (!input && !input.eof()) break;
+    output.write(buffer.data(), input.gcount());
+  }
+  if (!output.flush()) fail("cannot write", copy);
+  if (!input.eof()) fail("cannot read", file);
+  sync(copy);
 }
 
 void replace_durably(const fs::path& file, const std::string& text) {

@@ -1,4 +1,5 @@
 // Rows in RocksDB, in a Directory. This is the entry point of libtbe_rocksdb.
+#include <pthread.h>
 #include <rocksdb/db.h>
 #include <rocksdb/utilities/checkpoint.h>
 #include <rocksdb/version.h>
@@ -6,6 +7,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
+#include <cstdlib>
 #include <future>
 #include <numeric>
 #include <optional>
@@ -67,10 +70,23 @@ std::vector<size_t> sorted_order(const Keys& keys) {
   return order;
 }
 
-// RocksDB's threads are shared by all databases of a process. A forked child has none of them, and
-// would wait for them forever.
+// RocksDB's threads are shared by all databases of a process, and a forked child has none of them.
+// Its destructors would crash the child as they join those threads, so the child exits before them.
+void exit_without_destructors() {
+  on_exit(
+      [](int status, void* /*unused*/) {
+        static_cast<void>(std::fflush(nullptr));
+        _exit(status);
+      },
+      nullptr);
+}
+
+// A store of the child's own would wait for those threads forever.
 void refuse_forked_process() {
-  static const pid_t first_user = getpid();
+  static const pid_t first_user = [] {
+    pthread_atfork(nullptr, nullptr, exit_without_destructors);
+    return getpid();
+  }();
   if (getpid() == first_user) return;
   throw std::runtime_error(
       "a forked process cannot open a store on disk once its parent has opened one; start it with "

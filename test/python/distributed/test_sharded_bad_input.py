@@ -212,3 +212,11 @@ def test_a_keyed_jagged_tensor_must_have_the_features_as_keys():
     keys = ["b", "a"]
     with pytest.raises(ValueError, match=r"but the features are \['a', 'b'\]"):
         bags(jagged)
+
+
+@pytest.mark.parametrize("name", ["indices", "offsets"])
+def test_a_batch_past_the_limit_is_refused_before_it_is_read(name):
+    batch = {"indices": torch.tensor([0]), "offsets": torch.tensor([0, 1])}
+    batch[name] = torch.tensor([0]).expand(2**40)
+    with pytest.raises(ValueError, match=f"{name} has {2**40} entries; .* most {2**31 - 1}"):
+        ShardedEmbeddingBags([Table("a", 9, 4)])(**batch)

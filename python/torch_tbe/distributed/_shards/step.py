@@ -17,7 +17,7 @@ from .._exchange.batch import BatchReader, Feature, LocalBatch
 from .._exchange.input_dist import InputDist
 from .._exchange.output_dist import OutputDist
 from .._exchange.sharding import Sharding
-from .._ranks import Ranks
+from .._ranks import DeferredErrors, Ranks
 from .shards import Backward, BackwardNeeds, Shards
 
 
@@ -113,23 +113,23 @@ class ShardedLookup:
         self, reader: BatchReader, inputs: Sequence[Any], may_update: bool, is_training: bool
     ) -> "_Step":
         """Bucketizes the batch, and exchanges the header."""
-        error, size = None, self.ranks.size
+        errors, size = DeferredErrors(self.ranks), self.ranks.size
         widths = [each.feature_count + 1 for _, each in self._shardings if not each.of_replicas]
-        try:
+        with errors:
             batch = reader.read(*inputs)
             dists = [InputDist(sharding, batch) for _, sharding in self._shardings]
             weights, settings = batch.sample_weights, self._settings(may_update, is_training)
             needs_gradient = weights is not None and weights.requires_grad
             own = _Header(False, weights is not None, needs_gradient, settings)
             counts = [dist.counts for dist in dists if not dist.sharding.of_replicas]
-        except Exception as caught:
-            error, own = caught, _Header(True, False, False, 0)
+        if errors.has_any:
+            own = _Header(True, False, False, 0)
             counts = [torch.zeros(size, sum(widths), dtype=torch.int64, device="cpu")]
         message = torch.cat([torch.tensor([own] * size, device="cpu"), *counts], 1)
         headers, *counts = self.ranks.exchange_counts(message).split([len(own), *widths], 1)
         of_any = _Header(*headers.amax(0).tolist())
         if of_any.has_failed:
-            self.ranks.raise_any(error)
+            errors.raise_any()
         if of_any.settings != headers[:, -1].min():
             raise ValueError(
                 "the ranks differ in grad mode, train() or eval(), frozen tables or "
