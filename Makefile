@@ -24,9 +24,9 @@ ON_CPU := --device cpu
 NEEDS_CUEMBED := ':!bench/cuembed.cu'
 
 .NOTPARALLEL:
-.PHONY: help configure build demo test test-large test-aarch64 sanitized-package sanitize fuzz \
+.PHONY: help configure build demo test test-crashes test-large test-aarch64 sanitized-package sanitize fuzz \
 	thread-sanitize coverage planted-faults cuda-report gpu-check bench bench-gpu bench-scaling \
-	bench-ssd bench-sharded bench-torchrec dist check-dist lint format clean
+	bench-ssd bench-saving bench-sharded bench-torchrec dist check-dist lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
@@ -53,6 +53,11 @@ test: build ## Run all tests, the kernels' on each instruction set and on the em
 		do TBE_CPU_ISA=$$isa $(KERNEL_TESTS) || exit 1; done
 	TBE_BACKEND=cuda-emulated $(PYTEST) -m 'kernels or emulator'
 	tools/check_cpp_example.sh build/dev
+
+test-crashes: configure ## Interrupt saving and loading at every line, and kill ranks 100 times
+	cmake --build build/dev $(PACKAGE)
+	TBE_TEST_THOROUGH=1 OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n 2 -rP \
+		$(addprefix test/python/distributed/test_,interrupted_calls.py killed_ranks.py checkpoint_failures.py)
 
 test-large: configure ## Run the tests that need minutes, or 16 GB of memory
 	cmake --build build/dev $(PACKAGE)

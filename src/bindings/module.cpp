@@ -62,6 +62,7 @@ PYBIND11_MODULE(_native, module) {
     return rules;
   });
   module.def("build_info", [] { return tbe::to_dict(tbe::build_info()); });
+  module.def("trim_heap", &tbe::host::trim_heap);
   module.def("prefer_huge_pages", [](uintptr_t address, size_t bytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     tbe::host::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);

@@ -1,5 +1,6 @@
 #include "host/pages.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -90,6 +91,8 @@ void prefer_huge_pages([[maybe_unused]] void* address, [[maybe_unused]] size_t b
   madvise(static_cast<char*>(address) + skipped, bytes - skipped, MADV_HUGEPAGE);
 #endif
 }
+
+void trim_heap() { malloc_trim(0); }
 
 void* acquire_block(size_t bytes) { return BlockPool::instance().acquire(bytes); }
 

@@ -14,6 +14,9 @@ constexpr size_t kHugePageBytes = size_t{2} << 20;
 // Asks for huge pages under the part of the range that has not been touched yet.
 TBE_EXPORT void prefer_huge_pages(void* address, size_t bytes);
 
+// Gives the free pages inside the heap back to the system.
+TBE_EXPORT void trim_heap();
+
 // Memory for large results. A few released blocks are kept for reuse, because faulting in a fresh
 // one can take longer than computing what goes in it. Thread-safe.
 TBE_EXPORT void* acquire_block(size_t bytes);

@@ -10,11 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._torch_internals import make_wrapper_subclass, no_torch_function
 from ..optim._base import require_like
 
 # The most bytes that a reshard, a checkpoint or a load handles at once.
 PIECE_BYTES = 64 << 20
+
+
+class HeapTrimmer:
+    """For a loop that allocates and frees pieces of rows.
+
+    The C library often fails to use a freed piece for the next one, so without trimming the process
+    would grow by all the rows that pass through.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def count(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes >= PIECE_BYTES // 2:
+            self._bytes = 0
+            _native.trim_heap()
 
 
 class Placeholder(Tensor):

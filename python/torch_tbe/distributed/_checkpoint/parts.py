@@ -43,6 +43,7 @@ class Parts:
         self.saved: dict[str, Any] = self._index.state_dict_metadata
         self._kept: dict[tuple[str, int], torch.Tensor] = {}  # chunks that need no second read
         self._kept_bytes = 0
+        self._trimmer = _values.HeapTrimmer()
 
     def load(self, entries: dict[str, Any]) -> dict[str, Any]:
         """Fills the tensors, and returns the other values. An error may leave some filled."""
@@ -115,6 +116,7 @@ class Parts:
     def _read(self, item: ReadItem) -> io.BytesIO:
         check_for_interrupt()
         place = self._index.storage_data[item.storage_index]
+        self._trimmer.count(place.length)
         with naming(path := self._directory / place.relative_path), path.open("rb") as file:
             file.seek(place.offset)
             part = io.BytesIO(file.read(place.length))

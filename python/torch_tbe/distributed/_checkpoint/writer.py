@@ -123,6 +123,7 @@ class _Writer(FileSystemWriter):
         self, plan: SavePlan, planner: SavePlanner, file: io.BufferedWriter
     ) -> Iterator[WriteResult]:
         shared: dict[Hashable, Any] = {}
+        trimmer = _values.HeapTrimmer()
         for item in plan.items:
             check_for_interrupt()
             value = planner.resolve_data(item)
@@ -134,6 +135,7 @@ class _Writer(FileSystemWriter):
                 if key is not None:
                     shared[key] = place
             del value
+            trimmer.count(place.length)
             yield WriteResult(item.index, place.length, place)
 
     def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:

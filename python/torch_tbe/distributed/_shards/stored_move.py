@@ -11,6 +11,7 @@ from ..._storage.store import CachedStore, DraftRows
 from ..._tables.transaction import Transaction
 from .._planning.placements import Placement
 from .._ranks import DeferredErrors, Ranks
+from .._values import HeapTrimmer
 from .records import read_records, record_bytes, record_ids, write_records
 from .stored import StoredShards
 
@@ -66,6 +67,7 @@ class StoredMove:
         piece_bytes: int,
     ) -> None:
         self._plan, self._ranks, self._piece_bytes = plan, ranks, piece_bytes
+        self._trimmer = HeapTrimmer()
         targets = {shards: [plan[name] for name in shards.group.names] for shards in groups}
         self._targets = {shards: new for shards, new in targets.items() if new != shards.placements}
         self._tables = [
@@ -99,8 +101,9 @@ class StoredMove:
 
     def _read(self, shards: StoredShards, table: int, leaving: list[Tensor]) -> Iterator[Tensor]:
         size = _records_at_once(shards, table, self._piece_bytes)
-        for ids in leaving:
-            yield from (read_records(shards.storage.rows, table, some) for some in ids.split(size))
+        for some in (some for ids in leaving for some in ids.split(size)):
+            self._trimmer.count(len(some) * record_bytes(shards.storage.rows, table))
+            yield read_records(shards.storage.rows, table, some)
 
     def _commit(self) -> None:
         for shards, placements in self._targets.items():
