@@ -7,6 +7,8 @@ import torch
 
 from support import released
 from support.paths import DATA
+from support.ranks import on_ranks
+from support.whole_job import ON_SSD, Job
 from torch_tbe import OptimType
 from torch_tbe.distributed import RowWise, load_checkpoint
 from torch_tbe.optim import CombinedOptimizer
@@ -86,3 +88,17 @@ def test_a_checkpoint_that_holds_objects_of_this_package(folder):
         load_checkpoint(state, folder / "checkpoint")
     assert_shards_are_trained(state["bags"])
     assert state["settings"] == [OptimType.ADAM, RowWise((0,))]
+
+
+def go_on_from_version_1(world, folder):
+    for step, plan_number in (3, 0), (4, 1), (5, 1):
+        job = Job(folder, world, plan_number)
+        job.check(step, ON_SSD)
+        job.train([step]).bags.close()
+
+
+def test_a_directory_of_two_ranks_and_two_groups_in_version_1(tmp_path):
+    """The code of d169d49 trained the job of support/whole_job.py for three steps."""
+    with tarfile.open(DATA / "two_rank_directory_v1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    on_ranks(2, go_on_from_version_1, tmp_path / "tables")
