@@ -56,7 +56,7 @@ test: build ## Run all tests, the kernels' on each instruction set and on the em
 
 test-crashes: configure ## Interrupt saving and loading at every line, and kill ranks 100 times
 	cmake --build build/dev $(PACKAGE)
-	TBE_TEST_THOROUGH=1 OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n 2 -rP \
+	TBE_TEST_THOROUGH=1 OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n 2 -rP --show-capture=stdout \
 		$(addprefix test/python/distributed/test_,interrupted_calls.py killed_ranks.py checkpoint_failures.py)
 
 test-large: configure ## Run the tests that need minutes, or 16 GB of memory

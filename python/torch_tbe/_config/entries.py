@@ -11,6 +11,19 @@ from . import checks
 
 # The name of a module's empty parameter; _tables/parameters.py says what it is for.
 ANCHOR_NAME = "placeholder_autograd_tensor"
+VERSION_KEY = "_format_version"
+
+
+class _LoadedApart(Tensor):
+    """In place of a module's format version, it says that a checkpoint loads the tables itself."""
+
+
+def mark_loaded_apart(state_dict: dict[str, Any], prefix: str) -> None:
+    state_dict[prefix + VERSION_KEY] = state_dict[prefix + VERSION_KEY].as_subclass(_LoadedApart)
+
+
+def is_loaded_apart(state_dict: Mapping[str, Any], prefix: str) -> bool:
+    return isinstance(state_dict.get(prefix + VERSION_KEY), _LoadedApart)
 
 
 def encode_text(text: str, size: int) -> Tensor:

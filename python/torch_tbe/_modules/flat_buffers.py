@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
-from .._config.entries import ANCHOR_NAME, entries_under
+from .._config.entries import ANCHOR_NAME, entries_under, is_loaded_apart
 from .._config.optim_type import OptimType
 from .._config.options import Options
 from .._config.quantity import WEIGHTS, is_managed
@@ -181,6 +181,8 @@ class FlatBuffersModule(TablesModule[Tensor]):
             destination[prefix + name] = getattr(self, name)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if is_loaded_apart(state_dict, prefix):
+            return
         metadata, _, missing_keys, _, errors = rest
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, *rest)

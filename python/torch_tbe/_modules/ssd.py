@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._config import checks
-from .._config.entries import ANCHOR_NAME, entries_under
+from .._config.entries import ANCHOR_NAME, entries_under, is_loaded_apart
 from .._config.enums import BackendType, CacheAlgorithm
 from .._config.optim_type import OptimType
 from .._config.options import read_options
@@ -206,6 +206,8 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A state dict has no rows, so it loads only if the store is where the dict was made."""
+        if is_loaded_apart(state_dict, prefix):
+            return
         others = {k: v for k, v in state_dict.items() if k not in [prefix + n for n in _HEADER]}
         if entries := entries_under(prefix, state_dict):
             try:

@@ -130,6 +130,11 @@ class PersistentStore:
         return self._native.has_uncommitted_rows() or self.was_written_to()
 
     def write_commit(self, shard: dict[str, Any] | None, draft: Draft | None) -> Commit:
+        if shard is None and self.shard is not None:
+            raise ValueError(
+                f"{self.store_options.directory} is one rank's part of sharded tables, so alone it "
+                "can only be read; look rows up in eval mode, or close(flush=False)"
+            )
         if draft is None:
             self.rows.write_back()
             store, record = self._native, self.record()
@@ -138,7 +143,7 @@ class PersistentStore:
             layout = describe_layout(self.specs, self.options, draft.initializer)
             store = draft.rows.native
             record = Record(layout, self.clock.after_resuming(draft.progress), draft.edits)
-        record = record._replace(shard=shard or self.shard)
+        record = record._replace(shard=shard)
         return Commit(store.commit(record.encode()), record, draft)
 
     def confirm(self, commit: Commit) -> None:

@@ -26,6 +26,12 @@ class OutputGradient(NamedTuple):
         lookup = lookup._replace(layout=lookup.layout.with_features(tables), max_gradient=None)
         return cls(lookup, sums.as_batch(), sums.values)
 
+    def fetch_rows(self) -> None:
+        """Brings rows back that have left the cache. That can fail, which the update must not."""
+        if (lease := self.lookup.lease) is not None:
+            with lease.cache:
+                lease.in_slots(self.batch, updates=True)
+
     def by_row(self) -> RowGradients:
         lookup = self.lookup
         return _ops.row_gradients(

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from .._interrupts import interruptible_at_checks, uninterrupted
+from .._interrupts import check_for_interrupt, interruptible_at_checks, uninterrupted
 from .._storage.clock import Clock, Progress
 from .._storage.store_group import Flush
 from .table_set import TableSet
@@ -64,11 +64,12 @@ class Transaction:
         self._flushes.append(flush)
         return flush
 
-    def check_only(self) -> "Transaction":
-        """A transaction whose changes are never made, but which this one expects."""
-        trial = Transaction()
-        trial._progress = self._progress
-        return trial
+    def add_to(self, whole: "Transaction") -> None:
+        """For one that was never entered. Its changes follow those that ``whole`` has so far."""
+        for change in self._changes:
+            whole.on_commit(change)
+        for clock, progress in self._progress.items():
+            whole.expect(clock, progress)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         self.on_commit(target.copy_, source)
@@ -91,14 +92,21 @@ class Transaction:
         return self
 
     def __exit__(self, error_type: object, *error: object) -> None:
-        with self._held, uninterrupted(), torch.no_grad():
-            with contextlib.ExitStack() as unless_decided:
+        with self._held:
+            with uninterrupted(), torch.no_grad(), contextlib.ExitStack() as unless_decided:
                 unless_decided.callback(self._abort)
                 if error_type is not None:
                     return
                 self._decide()
                 unless_decided.pop_all()
-            self._commit()
+                errors = self._commit()
+            try:
+                check_for_interrupt()  # so that all ranks raise it
+            except KeyboardInterrupt as interrupt:
+                errors.insert(0, interrupt)
+            self._share(errors)
+            if errors:
+                raise errors.pop()
 
     def _decide(self) -> None:
         """If a rank is gone, the written commits stay: the others may have confirmed theirs."""
@@ -121,7 +129,7 @@ class Transaction:
         for undo in reversed(self._undoings):
             undo()
 
-    def _commit(self) -> None:
+    def _commit(self) -> list[BaseException]:
         """A user's hook may raise even here. The other changes are then made all the same."""
         errors = []
         for change in [*(flush.confirm for flush in self._flushes), *self._changes]:
@@ -129,9 +137,7 @@ class Transaction:
                 change()
             except BaseException as error:
                 errors.append(error)
-        self._share(errors)
-        if errors:
-            raise errors.pop()
+        return errors
 
     def _share(self, errors: list[BaseException]) -> None:
         """Leaves the one error to raise. A variable would form a cycle with its traceback."""

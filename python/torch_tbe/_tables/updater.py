@@ -100,6 +100,8 @@ class Updater:
             return False
         # Under functional_call, the lookups of one module may read different buffers.
         lookup = gradient.lookup
+        if lookup.lease is not None:
+            gradient.fetch_rows()
         rows = lookup.buffers[0] if lookup.lease is None else lookup.lease.cache
         self.defer(gradient, id(rows), self.update)
         return True

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from .._config import checks
+from .._config.entries import VERSION_KEY, is_loaded_apart
 from .._config.optimizer import MAX_STEP
 from .._config.table import Table, features_of
 from .._interop.jagged import is_keyed_jagged, restore_duplicates
@@ -289,7 +290,9 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         """Commits the SSD tables of all groups and ranks as one."""
         if self.stored_shards:
             with Transaction(self._ranks) as transaction:
-                flush = self.stored_shards[0].stores.begin_flush()
+                stores = self.stored_shards[0].stores
+                stores.require_same_steps()
+                flush = stores.begin_flush()
                 with self._ranks.together():
                     transaction.flush(flush)
 
@@ -331,7 +334,7 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + sharded_state_dict.VERSION_KEY] = self._format_version
+        destination[prefix + VERSION_KEY] = self._format_version
         for name in self._plan:
             for key, entry in sharded_state_dict.table_entries(*self._places[name]).items():
                 destination[f"{prefix}{sharded_state_dict.TABLES_KEY}.{name}.{key}"] = entry
@@ -351,6 +354,8 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        if is_loaded_apart(state_dict, prefix):
+            return
         try:
             with Transaction(self._ranks) as transaction:
                 self._ranks.require_same("their state dicts", ["tables" if own else "no tables"])

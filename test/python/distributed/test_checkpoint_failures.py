@@ -1,10 +1,12 @@
 """A checkpoint is found damaged or is whole; and a save or load that fails changes nothing."""
 
 import errno
+import itertools
 import os
 import random
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch import nn
 from support.harness import assert_same_bits
 from support.interrupts import IS_THOROUGH
 from support.kinds import contents
+from support.lockstep import GLOBAL_DECAY
 from support.ranks import on_ranks
 from support.recipes import Model, make, rows_of, train
 from support.sharded_jobs import ALONE
@@ -83,6 +86,24 @@ def test_every_flipped_bit_of_a_row_is_refused(writer, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="is damaged"):
         load_unsharded(make("in memory"), tmp_path)
     assert torch.equal(rows_of(bags), before)
+
+
+def test_no_bit_of_an_archive_changes_its_tensor_unnoticed(tmp_path):
+    """Two libraries read the archive, and they could differ over a damaged header."""
+    save_checkpoint({"rows": (rows := torch.arange(1.0, 200))}, tmp_path)
+    (file,) = tmp_path.glob("*.distcp")
+    data = file.read_bytes()
+    entry = data.rindex(b"PK\1\2", 0, data.rindex(b"data/0"))  # in the central directory
+    places = range(len(data)) if IS_THOROUGH else range(entry, entry + 46)
+    for at, bit in itertools.product(places, range(8)):
+        file.write_bytes(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
+        state = {"rows": torch.zeros(199)}
+        try:
+            load_checkpoint(state, tmp_path)
+        except OSError:
+            assert not state["rows"].any()
+        else:
+            assert torch.equal(state["rows"], rows), (at, bit)
 
 
 def test_a_checkpoint_that_torch_wrote_without_checksums_loads(tmp_path):
@@ -183,21 +204,42 @@ class Vocabulary(nn.Module):
         self.reader.load_state_dict(state)
 
 
+class Hooked(nn.Module):
+    """It refuses a value of its tensor."""
+
+    def __init__(self, position, refuses=None):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor(position, dtype=torch.float32))
+        self.register_load_state_dict_post_hook(partial(self.check, refuses))
+
+    @staticmethod
+    def check(refuses, module, _):
+        if module.position == refuses:
+            raise ValueError("that file is gone")
+
+    @property
+    def position(self):
+        return self.weight.tolist()
+
+
 def load_with_a_refusal(world, folder, kind):
     group = {"process_group": world.group}
     source, job = (Job(folder / str(n), world).train(range(n)) for n in (5, 2))
-    save_checkpoint(source.state | {"first": Reader([5]), "last": kind([5])}, folder / "c", **group)
+    save_checkpoint({"first": Reader([5]), "last": kind([5])} | source.state, folder / "c", **group)
     first, last = Reader([2]), kind([2], [5] if world.rank == 1 else None)
-    job.state |= {"first": first, "last": last}
+    job.state = {"first": first, "last": last} | job.state
     with pytest.raises(ValueError, match="that file is gone"):
         load_checkpoint(job.state, folder / "c", **group)
     job.check(2)
     assert first.position == getattr(last, "reader", last).position == [2]
     assert kind is Reader or last.weight == 2
-    job.bags.close(), source.bags.close()
+    job.bags.close(flush=False), source.bags.close()
+    reopened = Job(folder / "2", world)
+    reopened.check(0)
+    reopened.bags.close()
 
 
-@pytest.mark.parametrize("kind", [Reader, Vocabulary])
+@pytest.mark.parametrize("kind", [Reader, Vocabulary, Hooked])
 def test_an_object_that_refuses_its_state_on_one_rank_undoes_the_load_on_all(kind, tmp_path):
     on_ranks(2, load_with_a_refusal, tmp_path, kind)
 
@@ -253,3 +295,25 @@ def test_each_rank_gets_back_its_own_unsharded_store(tmp_path):
     assert rows == [[([2**40 + rank], [[7] * 4])] for rank in range(2)]
     with pytest.raises(ValueError, match="differed by rank"):
         load_checkpoint({"bags": make("in a hash store")}, tmp_path)
+
+
+def test_a_checkpoint_that_is_replaced_during_its_load_loads_whole(saved, job, monkeypatch):
+    def replace_it(*_):
+        shutil.rmtree(saved, ignore_errors=True)
+
+    monkeypatch.setattr("torch_tbe.distributed._values.PIECE_BYTES", 1)  # so that none is kept
+    job.top.register_load_state_dict_pre_hook(replace_it)
+    load_checkpoint(job.state, saved)
+    job.check(5)
+
+
+@pytest.mark.parametrize("kind", ["in memory", "in a hash store", "sharded", "sharded on SSD"])
+def test_a_frozen_table_stops_decaying_after_a_load(kind, tmp_path):
+    old, new = (make(kind, tmp_path / name, **GLOBAL_DECAY) for name in ("old", "new"))
+    save_checkpoint({"bags": train(old, range(5))}, tmp_path / "saved")
+    new.freeze()
+    load_checkpoint({"bags": new}, tmp_path / "saved")
+    torch.testing.assert_close(rows_of(new), rows_of(old))
+    is_sharded = "sharded" in kind
+    states = new.local_shard("item").states if is_sharded else new.get_optimizer_state()[0]
+    assert not states["prev_iter"][:].any()

@@ -187,6 +187,7 @@ def interrupt_the_last_rank(world, call, folder, share, shares):
         ctrl_c = CtrlC(point) if is_last else None if is_early else CtrlC()
         sharded_trial(world, call, ctrl_c, folder / str(number), saved)
         assert not is_last or ctrl_c.was_raised == ctrl_c.was_sent, point
+        shutil.rmtree(folder / str(number) / "tables" / f"rank_{world.rank}")
     return len(points)
 
 

@@ -10,11 +10,12 @@ from support.interrupts import IS_THOROUGH
 from support.lockstep import run_python
 from support.ranks import on_ranks
 from support.sharded_jobs import ALONE
-from support.whole_job import ON_SSD, Job
-from torch_tbe import pack_bags
+from support.whole_job import DIM, FIRST_WEIGHT, ON_SSD, ROWS, Job
+from torch_tbe import OptimType, pack_bags
 from torch_tbe._storage.persistent import PersistentStore
 from torch_tbe.distributed import ShardedEmbeddingBags, Table
 from torch_tbe.distributed._shards.directory import Directory
+from torch_tbe.ssd import SSDTableBatchedEmbeddingBags
 
 
 def kill(folder, count, *more):
@@ -148,3 +149,49 @@ def test_a_store_that_has_lost_its_flushes_or_its_header_is_refused(tmp_path):
         lost.rename(tmp_path / f"lost {lost.name}")
         with pytest.raises((OSError, ValueError), match=r"group_1.* is missing"):
             Job(folder, ALONE)
+
+
+def backward_without_room(world, folder):
+    job = Job(folder, world).train([0])
+    loss = job.bags(*pack_bags([[1, 2, 3]] * 3)).sum()
+    job.bags.flush()  # after which the backward must fetch its rows again
+    with pytest.MonkeyPatch.context() as patch:
+        if world.rank == 0:  # which holds that table
+            patch.setattr(job.bags.stored_shards[1].storage.cache, "acquire", fail)
+        with pytest.raises(OSError, match="the disk is full"):
+            loss.backward()
+    job.check(1)
+    job.bags.stored_shards[0].table_set.set_step(1 + world.rank)
+    with pytest.raises(ValueError, match="rank 0 has step 1, but rank 1 has step 2"):
+        job.bags.flush()
+    job.bags.close()
+    with pytest.warns(match=r"goes back to step 1, .* \[\[1, 1\], \[2, 1\]\]"):
+        return stored_step(world, folder)
+
+
+def test_ranks_never_commit_different_steps(tmp_path):
+    assert on_ranks(2, backward_without_room, tmp_path) == [1, 1]
+
+
+def train_and_close(world, folder):
+    Job(folder, world).train([0]).bags.close()
+
+
+def test_damage_to_a_commit_that_is_not_needed_does_no_harm(tmp_path):
+    on_ranks(2, train_and_close, tmp_path)
+    earlier, _ = sorted(tmp_path.glob("rank_1/group_0/tbe-flush-*"))
+    (earlier / "CURRENT").unlink()
+    assert on_ranks(2, stored_step, tmp_path) == [1, 1]
+
+
+def test_one_ranks_store_can_be_read_alone_but_not_flushed(tmp_path):
+    on_ranks(2, train_and_close, tmp_path)
+    first = dict.fromkeys(["ssd_uniform_init_lower", "ssd_uniform_init_upper"], FIRST_WEIGHT)
+    options = {"table_names": ["user"], "optimizer": OptimType.EXACT_ADAGRAD} | first
+    store = tmp_path / "rank_0" / "group_0"
+    alone = SSDTableBatchedEmbeddingBags([(ROWS, DIM)], None, 1, store, **options)
+    assert alone.get_optimizer_step() == 1
+    alone(*pack_bags([[5]])).sum().backward()
+    with pytest.raises(ValueError, match="can only be read"):
+        alone.close()
+    assert on_ranks(2, stored_step, tmp_path) == [1, 1]

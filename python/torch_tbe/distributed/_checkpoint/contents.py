@@ -13,11 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..._config.entries import VERSION_KEY, is_loaded_apart, mark_loaded_apart
+from ..._modules.base import TablesModule
 from ..._tables.transaction import Transaction
 from ..._torch_internals import module_inside_compiled
 from ...optim._combined import CombinedOptimizer, prepare_optimizer_load, save_optimizer
 from .per_rank import is_sharded
 from .reader import Reader, plain_name
+
+_SMALL_BYTES = 1 << 20
 
 
 class Leaf(NamedTuple):
@@ -60,6 +64,7 @@ class Contents:
         self._reader = reader
         self._in_tuples: list[Leaf] = []
         self.dicts: dict[str, Any] = {}
+        self._before: dict[str, dict[str, Any]] = {}  # of the modules, for a load that is undone
         self._state = {name: _unwrapped(value) for name, value in state.items()}
         for name, value in self._state.items():
             self._add(name, value)
@@ -72,6 +77,8 @@ class Contents:
                 _complete_optimizer(value, dicts[name], f"{name}.", self._reader)
         elif isinstance(value, nn.Module):
             dicts[name] = value.state_dict()
+            if self._reader is not None:
+                self._before[name] = _kept_for_undoing(dicts[name])
             for key, entry in dicts[name].items():
                 if key.endswith("_extra_state") and _is_container(entry):
                     self._keep_whole(Leaf(dicts[name], key), plain_name(f"{name}.{key}"))
@@ -107,26 +114,41 @@ class Contents:
             if saved not in known:
                 container[saved.removeprefix(f"{name}.")] = self._reader.blank(saved)
 
-    def modules(self) -> Iterator[tuple[str, str, nn.Module]]:
-        """Every module inside ``state``: the name of its dict, what its keys begin with, and it."""
-        for name, value in self._state.items():
-            if isinstance(value, nn.Module):
-                for path, module in value.named_modules(remove_duplicate=False):
-                    yield name, f"{path}." if path else "", module
+    def unsharded_modules(self) -> Iterator[tuple[str, str, TablesModule[Any]]]:
+        """Each with the name of the dict that it is in, and what its keys begin with there."""
+        for name, value in self._modules().items():
+            for path, module in value.named_modules(remove_duplicate=False):
+                prefix = f"{path}." if path else ""
+                if isinstance(module, TablesModule) and prefix + VERSION_KEY in self.dicts[name]:
+                    yield name, prefix, module
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return {name: each for name, each in self._state.items() if isinstance(each, nn.Module)}
+
+    def copy_small_tensors(self) -> list[Tensor]:
+        """Replaces the modules' small tensors by copies, which can be filled without harm."""
+        copies = []
+        for name in self._modules():
+            entries = self.dicts[name]
+            for key, entry in entries.items():
+                if _is_small_tensor(entry):
+                    entries[key] = entry.detach().clone()
+                    copies.append(entries[key])
+        return copies
 
     def prepare(self, state: MutableMapping[str, Any], transaction: Transaction) -> None:
-        """Has the transaction give everything back, once it has filled the tensors."""
+        """Has the transaction give everything back, once it has filled the large tensors."""
         whole = {leaf.key for leaf in self._in_tuples if leaf.parent is self.dicts}
         for leaf in self._in_tuples:
             (leaf.parent[leaf.key],) = leaf.value
-        for name, prefix, module in self.modules():
-            # A module may refuse its extra state, and must do so before its tensors change.
-            if (key := f"{prefix}_extra_state") in self.dicts[name] and _takes_extra_state(module):
-                old = copy.deepcopy(module.get_extra_state())
-                transaction.attempt(module.set_extra_state, self.dicts[name][key], old)
         # Modules come first, since an optimizer's learning rate holds over theirs.
-        for name in sorted(self.dicts, key=lambda name: not isinstance(state[name], nn.Module)):
-            target, saved = self._state[name], self.dicts[name]
+        for name, module in self._modules().items():
+            self._attempt_module(name, module, transaction)
+            transaction.on_commit(module.load_state_dict, self.dicts[name])
+        for name, target in self._state.items():
+            if isinstance(target, nn.Module):
+                continue
+            saved = self.dicts[name]
             if isinstance(target, Optimizer):
                 prepare_optimizer_load(target, saved, transaction)
             elif not hasattr(target, "load_state_dict"):
@@ -137,9 +159,34 @@ class Contents:
             else:
                 transaction.on_commit(target.load_state_dict, saved)
 
+    def _attempt_module(self, name: str, module: nn.Module, transaction: Transaction) -> None:
+        """A module that will refuse its state must do so before its large tensors are filled.
 
-def _takes_extra_state(module: nn.Module) -> bool:
-    return type(module).set_extra_state is not nn.Module.set_extra_state
+        So it first loads all but the tables. The large entries are still its own tensors.
+        """
+        new, old = copy.copy(self.dicts[name]), self._before[name]
+        unsharded = [prefix for own, prefix, _ in self.unsharded_modules() if own == name]
+        starts = (key.removesuffix(VERSION_KEY) for key in new if key.endswith(VERSION_KEY))
+        for prefix in unsharded + [each for each in starts if is_loaded_apart(new, each)]:
+            mark_loaded_apart(new, prefix)
+            mark_loaded_apart(old, prefix)
+        transaction.attempt(module.load_state_dict, new, old)
+
+
+def _is_small_tensor(entry: object) -> bool:
+    if not isinstance(entry, Tensor) or is_sharded(entry) or entry.layout != torch.strided:
+        return False
+    return entry.nbytes <= _SMALL_BYTES
+
+
+def _kept_for_undoing(entries: dict[str, Any]) -> dict[str, Any]:
+    result = copy.copy(entries)
+    for key, entry in entries.items():
+        if _is_small_tensor(entry):
+            result[key] = entry.detach().clone()
+        elif not _has(entry, is_sharded) and not isinstance(entry, Tensor):
+            result[key] = copy.deepcopy(entry)
+    return result
 
 
 def _complete_optimizer(optimizer: Optimizer, own: Any, prefix: str, reader: Reader) -> None:

@@ -24,6 +24,9 @@ from . import index
 # Equal tensors up to this size are written once, and so are worth keeping once they are read.
 SHARED_PART_BYTES = 512
 
+# An attribute in a ZIP archive. Python ignores it, but torch would leave the entry's memory unset.
+_FOLDER = 0x10
+
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
@@ -44,6 +47,12 @@ class Parts:
         self._kept: dict[tuple[str, int], torch.Tensor] = {}  # chunks that need no second read
         self._kept_bytes = 0
         self._trimmer = _values.HeapTrimmer()
+        # They stay open, since a save may replace the checkpoint between checking and filling.
+        self._files: dict[Path, io.BufferedReader] = {}
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
 
     def load(self, entries: dict[str, Any]) -> dict[str, Any]:
         """Fills the tensors, and returns the other values. An error may leave some filled."""
@@ -89,7 +98,7 @@ class Parts:
             return self._kept[key]
         try:
             chunk: torch.Tensor = torch.load(self._read(item), "cpu", weights_only=True)
-        except (RuntimeError, pickle.UnpicklingError) as error:
+        except (RuntimeError, ValueError, pickle.UnpicklingError) as error:
             raise self._damage(item, error) from error
         is_shared = chunk.nbytes <= SHARED_PART_BYTES
         if is_shared or (keeps and self._kept_bytes + place.length <= _values.PIECE_BYTES):
@@ -105,7 +114,7 @@ class Parts:
             # On the host, since the GPU that a tensor was saved from may not exist here.
             with torch.serialization.safe_globals(_moved_classes(classes)):
                 return torch.load(part, "cpu", weights_only=True)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             raise self._damage(item, error) from error
         except pickle.UnpicklingError as error:
             raise RuntimeError(
@@ -117,11 +126,15 @@ class Parts:
         check_for_interrupt()
         place = self._index.storage_data[item.storage_index]
         self._trimmer.count(place.length)
-        with naming(path := self._directory / place.relative_path), path.open("rb") as file:
-            file.seek(place.offset)
-            part = io.BytesIO(file.read(place.length))
+        with naming(path := self._directory / place.relative_path):
+            if path not in self._files:
+                self._files[path] = path.open("rb")
+            self._files[path].seek(place.offset)
+            part = io.BytesIO(self._files[path].read(place.length))
         try:
             archive = zipfile.ZipFile(part)
+            if any(each.external_attr & _FOLDER for each in archive.infolist()):
+                raise zipfile.BadZipFile("an entry is marked as a folder")
             has_checksums = any(each.CRC for each in archive.infolist())  # torch can omit them
             if has_checksums and archive.testzip() is not None:
                 raise zipfile.BadZipFile("it does not match its checksum")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._config import checks
-from ..._config.entries import Entries
+from ..._config.entries import VERSION_KEY, Entries
 from ..._tables.transaction import Transaction
 from .._planning.placements import column_blocks, overlap
 from .._ranks import Ranks
@@ -46,6 +46,9 @@ class Reader:
             elif parts[2] != place[1]:
                 self._other_world_sizes[plain_name(parts[0])] = parts[2]
         self._saved = {name: self._parts.saved[at] for name, at in self._stored_names.items()}
+
+    def close(self) -> None:
+        self._parts.close()
 
     def __contains__(self, name: str) -> bool:
         if name not in self._saved and name in self._other_world_sizes:
@@ -132,9 +135,9 @@ class Reader:
 
     def table_headers(self, tables: Sequence[str], prefix: str) -> tuple[list[str], Entries]:
         """What each table's keys begin with, and its small entries."""
-        versions = [n for n in self._saved if n.endswith(state_dict.VERSION_KEY)]
+        versions = [n for n in self._saved if n.endswith(VERSION_KEY)]
         start = f"{prefix.removesuffix('.')}." if prefix else ""
-        modules = [n.removesuffix(state_dict.VERSION_KEY) for n in versions if n.startswith(start)]
+        modules = [n.removesuffix(VERSION_KEY) for n in versions if n.startswith(start)]
         starts = []
         headers: dict[str, Any] = {}
         for table in tables:
@@ -147,7 +150,7 @@ class Reader:
                 )
             starts.append(found[0] + own)
             keys = [state_dict.LAYOUT_KEY, *state_dict.PROGRESS_TYPES]
-            for name in [found[0] + state_dict.VERSION_KEY, *(starts[-1] + key for key in keys)]:
+            for name in [found[0] + VERSION_KEY, *(starts[-1] + key for key in keys)]:
                 if name in self._saved:
                     headers[name] = self.blank(name)
         self.load(headers)

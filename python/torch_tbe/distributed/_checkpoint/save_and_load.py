@@ -6,21 +6,18 @@ shards, and a load that checks all of the checkpoint before anything changes.
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._config import checks
-from ..._config.entries import entries_under
+from ..._config.entries import entries_under, mark_loaded_apart
 from ..._interrupts import interruptible_at_checks
-from ..._modules.base import TablesModule
 from ..._modules.ssd import SSDTableBatchedEmbeddingBags
-from ..._modules.state_dict import HEADER
-from ..._storage.clock import CLOCK_TYPES
 from ..._tables.transaction import Transaction
 from .._ranks import Ranks
 from .._shards import state_dict
@@ -30,9 +27,6 @@ from .._values import Placeholder, ShardedValues
 from . import index, per_rank, stored_rows
 from .contents import Contents, Leaf, leaves_of
 from .reader import Reader, plain_name
-
-# The small entries of an unsharded module's state dict, which say whether the others fit.
-_HEADER_KEYS = (*HEADER, *CLOCK_TYPES, "_edits")
 
 
 def save_checkpoint(
@@ -101,15 +95,16 @@ def load_checkpoint(
     ranks = _ranks_of(process_group)
     with Transaction(ranks) as transaction:
         with ranks.together():
-            reader = Reader(directory, ranks)
+            reader = transaction.hold(contextlib.closing(Reader(directory, ranks)))
             contents = Contents(state, reader)
             # Before version 3, the rows of an unsharded SSD module were in a snapshot.
             own_stores = [each for each in _ssd_modules(contents) if each.record_name in reader]
             leaves = _flatten(contents.dicts)
-            tensors = _load_headers(reader, contents, leaves, transaction)
+            tensors = _load_headers(reader, contents, leaves, sharded := Transaction())
             _check_unsharded_modules(contents, own_stores)
             stored = {n: t for n, t in tensors.items() if isinstance(t, StoredValues)}
             reader.prepare({n: t for n, t in tensors.items() if n not in stored}, transaction)
+            sharded.add_to(transaction)
             for module in own_stores:
                 module.prepare(reader, transaction)
             contents.prepare(state, transaction)
@@ -140,50 +135,50 @@ def _module_prefix(leaf: Leaf) -> str | None:
     return start.removesuffix(state_dict.TABLES_KEY) if is_table else None
 
 
-def _sharded_modules(leaves: Mapping[str, Leaf]) -> list[tuple[list[Shards], dict[str, Any]]]:
-    """The groups and the entries of each sharded module that the leaves have."""
-    modules: dict[tuple[int, str], tuple[list[Shards], dict[str, Any]]] = {}
+class _ShardedModule(NamedTuple):
+    parent: dict[str, Any]  # the state dict that has its keys
+    prefix: str
+    entries: dict[str, Any]  # without the prefix
+    groups: list[Shards]
+
+
+def _sharded_modules(leaves: Mapping[str, Leaf]) -> list[_ShardedModule]:
+    modules: dict[tuple[int, str], _ShardedModule] = {}
     for leaf in leaves.values():
         if (prefix := _module_prefix(leaf)) is not None:
             if (place := (id(leaf.parent), prefix)) not in modules:
-                modules[place] = [], state_dict.own_entries(leaf.parent, prefix)
-            if leaf.value.shards not in modules[place][0]:
-                modules[place][0].append(leaf.value.shards)
+                entries = state_dict.own_entries(leaf.parent, prefix)
+                modules[place] = _ShardedModule(leaf.parent, prefix, entries, [])
+            if leaf.value.shards not in modules[place].groups:
+                modules[place].groups.append(leaf.value.shards)
     return list(modules.values())
-
-
-def _unsharded_modules(contents: Contents) -> Iterator[tuple[str, str, TablesModule[Any]]]:
-    for name, prefix, module in contents.modules():
-        if isinstance(module, TablesModule) and prefix + HEADER[0] in contents.dicts[name]:
-            yield name, prefix, module
 
 
 def _ssd_modules(contents: Contents) -> list[stored_rows.Unsharded]:
     """A checkpoint has their rows, so it frees their state dicts of the need for a snapshot."""
     found: dict[nn.Module, stored_rows.Unsharded] = {}
-    for name, prefix, module in _unsharded_modules(contents):
+    for name, prefix, module in contents.unsharded_modules():
         if isinstance(module, SSDTableBatchedEmbeddingBags):
             entries, key = contents.dicts[name], f"{prefix}_edits"
             entries[key] = entries[key].as_subclass(Tensor)
             start = plain_name(f"{name}.{prefix}")
-            found.setdefault(module, stored_rows.Unsharded.of(start, module))
+            found.setdefault(module, stored_rows.Unsharded(start, module.table_set))
     return list(found.values())
 
 
 def _load_headers(
-    reader: Reader, contents: Contents, leaves: dict[str, Leaf], transaction: Transaction
+    reader: Reader, contents: Contents, leaves: dict[str, Leaf], sharded: Transaction
 ) -> dict[str, Tensor]:
-    """Reads all that is not filled in place, and checks it. Returns what is left to read."""
+    """Reads all that is not filled in place, and checks it. Returns what is left to read.
+
+    The changes to sharded modules go to ``sharded``.
+    """
     for leaf in leaves.values():
         if isinstance(leaf.value, StoredValues):
             leaf.parent[leaf.key] = leaf.value.for_loading()
+    copies = set(map(id, contents.copy_small_tensors()))
     modules = _sharded_modules(leaves)
-    copies = {id(v) for _, own in modules for v in own.values() if not isinstance(v, Placeholder)}
-    for name, prefix, _ in _unsharded_modules(contents):
-        entries = contents.dicts[name]
-        for key in entries.keys() & [prefix + key for key in _HEADER_KEYS]:
-            entries[key] = entries[key].clone()
-            copies.add(id(entries[key]))
+    copies |= {id(v) for m in modules for v in m.entries.values() if not isinstance(v, Placeholder)}
 
     values = {name: leaf.value for name, leaf in leaves.items()}
     tensors = {n: v for n, v in values.items() if isinstance(v, Tensor) and id(v) not in copies}
@@ -192,8 +187,10 @@ def _load_headers(
     reader.load(headers)
     for name, value in headers.items():
         leaves[name].parent[leaves[name].key] = value
-    for groups, entries in modules:
-        state_dict.prepare_load(groups, entries, transaction.check_only())
+    for module in modules:
+        # Its own load is a collective, which would hang if another module raised on one rank.
+        state_dict.prepare_load(module.groups, module.entries, sharded)
+        mark_loaded_apart(module.parent, module.prefix)
     _require(reader, tensors)
     return tensors
 
@@ -208,7 +205,7 @@ def _require(reader: Reader, values: Mapping[str, Any]) -> None:
 
 def _check_unsharded_modules(contents: Contents, own_stores: list[stored_rows.Unsharded]) -> None:
     """Those that get their rows from the checkpoint are checked against its record instead."""
-    replaced = {each.store.clock for each in own_stores}
-    for name, prefix, module in _unsharded_modules(contents):
-        if module.table_set.clock not in replaced:
+    replaced = {each.tables for each in own_stores}
+    for name, prefix, module in contents.unsharded_modules():
+        if module.table_set not in replaced:
             module.check_state_dict(entries_under(prefix, contents.dicts[name]))

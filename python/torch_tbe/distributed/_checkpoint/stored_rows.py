@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._modules.ssd import SSDTableBatchedEmbeddingBags
 from ..._storage.persistent import Draft, PersistentStore
 from ..._storage.store import CachedStore
 from ..._storage.store_group import Flush
 from ..._storage.stored import StoredStorage
+from ..._tables.table_set import TableSet
 from ..._tables.transaction import Transaction
 from ..._torch_internals import make_wrapper_subclass
 from .. import _values
@@ -100,12 +100,12 @@ class Unsharded(NamedTuple):
     """An ``SSDTableBatchedEmbeddingBags`` in a checkpoint, whose keys begin with ``prefix``."""
 
     prefix: str
-    store: PersistentStore
+    tables: TableSet
 
-    @classmethod
-    def of(cls, prefix: str, module: SSDTableBatchedEmbeddingBags) -> "Unsharded":
-        assert isinstance(module.table_set.storage, StoredStorage)
-        return cls(prefix, module.table_set.storage.store)
+    @property
+    def store(self) -> PersistentStore:
+        assert isinstance(self.tables.storage, StoredStorage)
+        return self.tables.storage.store
 
     @property
     def record_name(self) -> str:
@@ -131,6 +131,7 @@ class Unsharded(NamedTuple):
         draft = transaction.hold(self.store.draft_of_record(record, reader.directory))
         names = map(self._rows_name, range(len(self.store.specs)))
         fill_draft(reader, list(names), self.store, draft, transaction)
+        transaction.resume(self.tables, draft.progress)
 
 
 def fill_draft(
@@ -138,7 +139,6 @@ def fill_draft(
 ) -> None:
     """For a store that stands alone. ``names`` has the entry of each of its tables."""
     transaction.flush(Flush([store])).drafts[store] = draft
-    transaction.expect(store.clock, draft.progress)
     for table, name in enumerate(names):
         reader.require_whole(name)
         for records in reader.records(name, 0, 1):

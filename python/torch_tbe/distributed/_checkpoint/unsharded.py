@@ -1,5 +1,6 @@
 """Loads a checkpoint of sharded tables into an ordinary module."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 
@@ -49,7 +50,8 @@ def load_unsharded(
     if not isinstance(module, HasTableSet) or not (names := module.table_set.options.table_names):
         raise ValueError("module must be an unsharded module with table_names")
     with Transaction() as transaction:
-        _prepare(Reader(directory), prefix, module.table_set, names, optimizer_state, transaction)
+        reader = transaction.hold(contextlib.closing(Reader(directory)))
+        _prepare(reader, prefix, module.table_set, names, optimizer_state, transaction)
 
 
 def _prepare(

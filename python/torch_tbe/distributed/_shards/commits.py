@@ -35,7 +35,7 @@ class Stamp(NamedTuple):
         return cls("", 0, group, [], {name: [] for name in tables})
 
 
-def choose_commits(found: Sequence[Sequence[Stamp]]) -> list[Stamp]:
+def choose_commits(found: Sequence[Sequence[Stamp]]) -> list[Stamp | None]:
     """For each group, one of the commits that all its ranks have, which are listed newest first.
 
     Groups may also be opened apart. So a commit counts unless a member that is here lacks it, and
@@ -45,12 +45,12 @@ def choose_commits(found: Sequence[Sequence[Stamp]]) -> list[Stamp]:
 
     def is_complete(stamp: Stamp) -> bool:
         return all(
-            stamps[-1].number > stamp.number or any(each.tag == stamp.tag for each in stamps)
+            stamps[-1].number >= stamp.number or any(each.tag == stamp.tag for each in stamps)
             for member in stamp.members
             if (stamps := by_group.get(member))
         )
 
-    return [next(filter(is_complete, stamps), stamps[-1]) for stamps in found]
+    return [next(filter(is_complete, stamps), None) for stamps in found]
 
 
 class ShardStores(StoreGroup):
@@ -68,6 +68,11 @@ class ShardStores(StoreGroup):
     ) -> Flush:
         """All ranks call it. With ``plan``, the stores must hold their rows under that plan."""
         return self._flush(self._ranks.draw_tag(), plan, new_stores)
+
+    def require_same_steps(self) -> None:
+        """An update that failed on one rank alone has left a mixture, which is not to be kept."""
+        steps = [f"step {int(store.clock.step)}" for store in self.stores]
+        self._ranks.require_same("the steps of their SSD tables", steps)
 
     def _flush(
         self,

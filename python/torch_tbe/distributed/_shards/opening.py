@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ... import _native
+from ..._config import checks
 from ..._config.specs import TableSpec
 from ..._interrupts import interruptible_at_checks
 from ..._storage.clock import Clock
@@ -29,12 +30,18 @@ class _Found:
         self.header = directory.read_header()
         self.native: _native.Store | None = None
         self.commits: dict[int, tuple[Stamp, int]] = {}  # by number, newest first; with the step
+        self.steps: list[list[int]] = []  # of each rank's commits
         if not directory.store.exists():
             return
         self.native = open_store(str(directory.store))
         unless_opened.callback(self.native.close)
         for number in self.native.commits():
-            record = Record.decode(self.native.go_to(number), str(directory.store))
+            try:
+                record = Record.decode(self.native.go_to(number), str(directory.store))
+            except OSError:
+                if not self.commits:
+                    raise
+                continue  # An earlier one is needed only if another store lacks the newest.
             step = record.progress.step
             if record.shard is not None:
                 self.commits[number] = Stamp(**record.shard), step
@@ -53,6 +60,7 @@ class _Found:
             *ranks.gather_values([self.header is not None, list(self.commits.values())]),
             strict=True,
         )
+        self.steps = [[step for _, step in of_rank] for of_rank in commits]
         stamps = [[Stamp(*stamp) for stamp, _ in of_rank] for of_rank in commits]
         if not all(headers):
             if all(stamp.is_first for of_rank in stamps for stamp in of_rank):
@@ -61,12 +69,26 @@ class _Found:
             raise ValueError(
                 f"the tables in {self.directory.root} are incomplete: {lost} is missing"
             )
-        if common := [stamp for stamp in stamps[0] if all(stamp in other for other in stamps)]:
-            return common
-        steps = [[step for _, step in of_rank] for of_rank in commits]
-        raise ValueError(
-            f"the ranks' parts of {self.directory.root} have no flush in common; by rank, they "
-            f"are at the steps {steps}. Load a checkpoint into a new directory"
+        common = [stamp for stamp in stamps[0] if all(stamp in other for other in stamps)]
+        if not common:
+            raise self._nothing_in_common("its ranks")
+        return common
+
+    def accept(self, chosen: Stamp | None) -> Stamp:
+        if chosen is None:
+            raise self._nothing_in_common("the module's groups")
+        step = self.commits[self.number_of(chosen)][1]
+        if any(newest != step for newest, *_ in self.steps):
+            checks.warn(
+                f"{self.directory.store} goes back to step {step}, since not all ranks and groups "
+                f"completed a later flush; by rank, its flushes are at the steps {self.steps}"
+            )
+        return chosen
+
+    def _nothing_in_common(self, parts: str) -> ValueError:
+        return ValueError(
+            f"{self.directory.store} cannot be opened, since {parts} have no flush in common; by "
+            f"rank, its own are at the steps {self.steps}. Load a checkpoint into a new directory"
         )
 
 
@@ -82,7 +104,8 @@ def open_stored(
             found = {g: _Found(at, unless_opened) for g, at in places if at is not None}
         ranks.require_same("which tables are on disk", [str(list(found))])
         common = {g: each for g in found if (each := found[g].common_commits(ranks))}
-        chosen = dict(zip(common, choose_commits(list(common.values())), strict=True))
+        choices = zip(common, choose_commits(list(common.values())), strict=True)
+        chosen = {g: found[g].accept(stamp) for g, stamp in choices}
 
         opening, stores, placements = ranks.draw_tag(), [], []
         with ranks.together():

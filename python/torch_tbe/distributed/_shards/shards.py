@@ -94,6 +94,8 @@ class Shards(abc.ABC):
                 and trains
                 and (not tables.is_fused or tables.updater.accepts(gradient))
             ):
+                with self._failing_together():
+                    gradient.fetch_rows()
                 of_replicas = received.is_for_replicas
                 tables.updater.defer(gradient, of_replicas, partial(self._train, of_replicas))
             return result
@@ -110,8 +112,7 @@ class Shards(abc.ABC):
 
     def _train(self, of_replicas: bool, gradients: list[OutputGradient]) -> None:
         """Called at the end of a backward pass."""
-        with self._failing_together():
-            self.table_set.updater.update(gradients)
+        self.table_set.updater.update(gradients)
 
     @abc.abstractmethod
     def local_shard(self, table: int) -> LocalShard | None: ...

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._config import checks
-from ..._config.entries import Entries, decode_text, encode_text, require_version
+from ..._config.entries import VERSION_KEY, Entries, decode_text, encode_text, require_version
 from ..._config.optimizer import MAX_STEP, Decay
 from ..._storage.clock import Progress
 from ..._tables.transaction import Transaction
@@ -18,7 +18,6 @@ from .shards import Shards
 from .stored_values import StoredValues
 
 FORMAT_VERSION = 2
-VERSION_KEY = "_format_version"
 TABLES_KEY = "embedding_bags"
 LAYOUT_KEY = "layout"
 PROGRESS_TYPES = {"step": torch.int64, "learning_rate": torch.float64, "seed": torch.int64}

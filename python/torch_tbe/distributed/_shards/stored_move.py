@@ -80,7 +80,9 @@ class StoredMove:
     def prepare(self, transaction: Transaction) -> None:
         if not self._tables:
             return
-        flush = self._tables[0][0].stores.begin_flush(self._plan)
+        stores = self._tables[0][0].stores
+        stores.require_same_steps()
+        flush = stores.begin_flush(self._plan)
         with self._ranks.together():
             transaction.flush(flush)
         transaction.on_abort(self._tidy)
