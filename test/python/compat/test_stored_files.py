@@ -17,7 +17,7 @@ WEIGHTS = [[1, 1], [0.5, 0.5], [1, 1], [1, 1]]
 SQUARES = [[0, 0], [4, 4], [0, 0], [0, 0]]
 
 
-@pytest.fixture(params=["c61a08d", "d169d49"])
+@pytest.fixture(params=["c61a08d", "d169d49", "6dad578"])
 def folder(request, tmp_path):
     with tarfile.open(DATA / f"stored_by_{request.param}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
