@@ -6,9 +6,11 @@ add_library(tbe_kernels SHARED
   src/core/rules.cpp
   src/cpu/backend.cpp
   src/cpu/backward.cpp
+  src/cpu/bucketize.cpp
   src/cpu/forward.cpp
-  src/cpu/ids.cpp
+  src/cpu/messages.cpp
   src/cpu/radix_sort.cpp
+  src/cpu/repair.cpp
   src/cpu/rows.cpp
   src/cpu/table_gradient.cpp
   src/host/checked_batch.cpp

@@ -15,8 +15,11 @@ add_library(tbe_ops SHARED
   src/ops/call.cpp
   src/ops/grouping.cpp
   src/ops/id_ops.cpp
+  src/ops/input_dist_ops.cpp
   src/ops/ops.cpp
   src/ops/options.cpp
+  src/ops/output_dist_ops.cpp
+  src/ops/routes.cpp
   src/ops/row_ops.cpp
   src/ops/runtime.cpp
   src/ops/table_layout.cpp

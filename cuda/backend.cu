@@ -33,9 +33,21 @@ class CudaBackend final : public Backend {
     return cuda::repair(Stream(runtime), batch, reports_faults, result);
   }
 
-  void bucketize(const Batch& batch, const RowSharding& sharding, const Buckets& result,
+  void bucketize(const Batch& batch, const Bucketing& bucketing, const Buckets& result,
                  Runtime& runtime) const override {
-    cuda::bucketize(Stream(runtime), batch, sharding, result);
+    cuda::bucketize(Stream(runtime), batch, bucketing, result);
+  }
+
+  void copy_words(const std::vector<WordCopy>& copies, Runtime& runtime) const override {
+    cuda::copy_words(Stream(runtime), copies);
+  }
+
+  void unpack_outputs(const OutputParts& parts, Runtime& runtime) const override {
+    cuda::unpack_outputs(Stream(runtime), parts);
+  }
+
+  void pack_gradients(const OutputParts& parts, float factor, Runtime& runtime) const override {
+    cuda::pack_gradients(Stream(runtime), parts, factor);
   }
 
   void apply_decay(const PendingDecay& pending, Runtime& runtime) const override {

@@ -24,8 +24,14 @@ void sample_weight_gradient(const Stream& stream, const Batch& batch, float max_
 Faults repair(const Stream& stream, const Batch& batch, bool reports_faults,
               const RepairedIds& result);
 
-void bucketize(const Stream& stream, const Batch& batch, const RowSharding& sharding,
+void bucketize(const Stream& stream, const Batch& batch, const Bucketing& bucketing,
                const Buckets& result);
+
+void copy_words(const Stream& stream, const std::vector<WordCopy>& copies);
+
+void unpack_outputs(const Stream& stream, const OutputParts& parts);
+
+void pack_gradients(const Stream& stream, const OutputParts& parts, float factor);
 
 void apply_decay(const Stream& stream, const PendingDecay& pending);
 

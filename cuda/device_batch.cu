@@ -108,7 +108,22 @@ size_t launch_begin_batch(const Stream& stream, const Scratch& scratch, size_t f
   return payload.count;
 }
 
+void begin(const Stream& stream, const Scratch& scratch, const Ids& ids, const Tiles& tiles,
+           const SavedRate& rate) {
+  for (size_t sent = 0; sent < scratch.uploads().size();) {
+    const size_t left = scratch.uploads().size() - sent;
+    const auto launch = left <= SmallPayload::kWords    ? launch_begin_batch<SmallPayload>
+                        : left <= MediumPayload::kWords ? launch_begin_batch<MediumPayload>
+                                                        : launch_begin_batch<LargePayload>;
+    sent += launch(stream, scratch, sent, ids, sent == 0 ? tiles : Tiles{}, rate);
+  }
+}
+
 }  // namespace
+
+void send_uploads(const Stream& stream, const Scratch& scratch) {
+  begin(stream, scratch, {}, {}, {});
+}
 
 DeviceBatch::DeviceBatch(const Batch& batch, Scratch& scratch)
     : view_{batch.ids, batch.output, nullptr,
@@ -125,13 +140,7 @@ DeviceBatch::DeviceBatch(const Batch& batch, Scratch& scratch)
 
 void DeviceBatch::send(const Stream& stream, const Scratch& scratch, FaultTally* tally,
                        const SavedRate& rate) const {
-  for (size_t sent = 0; sent < scratch.uploads().size();) {
-    const size_t left = scratch.uploads().size() - sent;
-    const auto launch = left <= SmallPayload::kWords    ? launch_begin_batch<SmallPayload>
-                        : left <= MediumPayload::kWords ? launch_begin_batch<MediumPayload>
-                                                        : launch_begin_batch<LargePayload>;
-    sent += launch(stream, scratch, sent, view_.ids, sent == 0 ? tiles_ : Tiles{}, rate);
-  }
+  begin(stream, scratch, view_.ids, tiles_, rate);
   stream.launch(repair_offsets, int64_t{tiles_.count} * kWarpSize, {}, view_.ids, tiles_,
                 const_cast<int64_t*>(view_.offsets), tally);
 }

@@ -35,4 +35,7 @@ class DeviceBatch {
   Tiles tiles_ = {};
 };
 
+// Fills the uploads of an allocated `scratch`, for a call that has no batch.
+void send_uploads(const Stream& stream, const Scratch& scratch);
+
 }  // namespace tbe::cuda

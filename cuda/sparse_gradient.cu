@@ -123,7 +123,9 @@ void sparse_gradient(const Stream& stream, const Batch& batch, float max_gradien
   }
   const OutputGradient gradient(batch, grouper.batch().output_stride(), max_gradient);
   sum_long_runs(stream, groups, gradient, sums, NoPrologue{});
-  sink.result = options.allocate(stream.read(sink.ends + groups.size - 1, "OptimType.NONE"));
+  sink.result = options.allocate(options.known_size
+                                     ? *options.known_size
+                                     : stream.read(sink.ends + groups.size - 1, "OptimType.NONE"));
   sink_groups(stream, batch, groups, gradient, sums, sink);
 }
 

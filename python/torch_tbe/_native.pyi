@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 MAX_DIM: int
@@ -68,7 +69,6 @@ class RowCache:
         self,
         table_rows: list[int],
         table_pools: list[int],
-        feature_tables: list[int],
         pools: list[Pool],
         evicts_by_frequency: bool,
         initializers: list[Initializer],
@@ -76,10 +76,21 @@ class RowCache:
         /,
     ) -> None: ...
     def acquire(
-        self, indices: _Integers, offsets: _Integers, batch_sizes: list[int], bounds: int, /
+        self,
+        indices: _Integers,
+        offsets: _Integers,
+        feature_tables: Sequence[int],
+        batch_sizes: list[int],
+        bounds: int,
+        /,
     ) -> Lease: ...
     def prefetch(
-        self, indices: _Integers, offsets: _Integers, batch_sizes: list[int], /
+        self,
+        indices: _Integers,
+        offsets: _Integers,
+        feature_tables: Sequence[int],
+        batch_sizes: list[int],
+        /,
     ) -> None: ...
     def use(self, lease: Lease, written: bytes, /) -> None: ...
     def is_current(self, lease: Lease, /) -> bool: ...

@@ -82,6 +82,7 @@ def hooks_after_accumulation(parameter: Tensor) -> Collection[Any]:
 # Short cuts past Python code of torch that would show in the time of a small step.
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+profiler_label = torch._C._profiler._RecordFunctionFast  # as torch.profiler.record_function
 
 
 def without_python_wrapper(op: Any) -> Callable[..., Any]:

@@ -48,11 +48,13 @@ Columns to_columns(const ColumnList& list) {
 using Integers = std::tuple<uintptr_t, int64_t, bool>;
 
 Request to_request(const Integers& indices, const Integers& offsets,
-                   std::vector<int64_t> batch_sizes, BoundsMode bounds) {
+                   std::vector<int32_t> feature_tables, std::vector<int64_t> batch_sizes,
+                   BoundsMode bounds) {
   const auto array = [](const Integers& values) {
     return IntArray{pointer<void>(std::get<0>(values)), std::get<1>(values), std::get<2>(values)};
   };
-  return {array(indices), array(offsets), std::move(batch_sizes), bounds};
+  return {array(indices), array(offsets), std::move(feature_tables), std::move(batch_sizes),
+          bounds};
 }
 
 std::vector<int64_t> to_ids(uintptr_t address, size_t count) {
@@ -186,28 +188,28 @@ void bind_cache(py::module_& module) {
 
   py::class_<RowCache, std::shared_ptr<RowCache>>(module, "RowCache")
       .def(py::init([](std::vector<int64_t> table_rows, std::vector<int32_t> table_pools,
-                       std::vector<int32_t> feature_tables, std::vector<PoolSpec> pools,
-                       bool evicts_by_frequency, std::vector<Initializer> initializers,
-                       std::shared_ptr<RowSource> source) {
-        CacheSpec spec = {std::move(table_rows), std::move(table_pools), std::move(feature_tables),
-                          std::move(pools),      evicts_by_frequency,    std::move(initializers)};
+                       std::vector<PoolSpec> pools, bool evicts_by_frequency,
+                       std::vector<Initializer> initializers, std::shared_ptr<RowSource> source) {
+        CacheSpec spec = {std::move(table_rows), std::move(table_pools), std::move(pools),
+                          evicts_by_frequency, std::move(initializers)};
         return owned_by_this_process(
             std::make_unique<RowCache>(std::move(spec), std::move(source), host_runtime()));
       }))
       .def(
           "acquire",
           [](RowCache& self, const Integers& indices, const Integers& offsets,
-             std::vector<int64_t> batch_sizes, int64_t bounds_check_mode) {
-            return self.acquire(to_request(indices, offsets, std::move(batch_sizes),
-                                           bounds_mode(bounds_check_mode)));
+             std::vector<int32_t> feature_tables, std::vector<int64_t> batch_sizes,
+             int64_t bounds_check_mode) {
+            return self.acquire(to_request(indices, offsets, std::move(feature_tables),
+                                           std::move(batch_sizes), bounds_mode(bounds_check_mode)));
           },
           Unlocked())
       .def(
           "prefetch",
           [](RowCache& self, const Integers& indices, const Integers& offsets,
-             std::vector<int64_t> batch_sizes) {
-            self.prefetch(
-                to_request(indices, offsets, std::move(batch_sizes), BoundsMode::kIgnore));
+             std::vector<int32_t> feature_tables, std::vector<int64_t> batch_sizes) {
+            self.prefetch(to_request(indices, offsets, std::move(feature_tables),
+                                     std::move(batch_sizes), BoundsMode::kIgnore));
           },
           Unlocked())
       .def(

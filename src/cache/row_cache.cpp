@@ -8,6 +8,8 @@
 #include <iterator>
 #include <utility>
 
+#include "core/errors.h"
+
 namespace tbe::cache {
 namespace {
 
@@ -33,8 +35,7 @@ std::vector<int64_t> limits_of(const std::vector<PoolSpec>& pools) {
 }  // namespace
 
 RowCache::RowCache(CacheSpec spec, std::shared_ptr<RowSource> source, Runtime& runtime)
-    : feature_tables_(std::move(spec.feature_tables)),
-      map_(std::move(spec.table_pools), limits_of(spec.pools)),
+    : map_(std::move(spec.table_pools), limits_of(spec.pools)),
       runtime_(runtime),
       backing_(std::move(source), std::move(spec.initializers)) {
   for (const int64_t rows : spec.table_rows) batch_.tables.emplace_back().rows = rows;
@@ -46,8 +47,11 @@ RowCache::RowCache(CacheSpec spec, std::shared_ptr<RowSource> source, Runtime& r
 
 std::shared_ptr<Lease> RowCache::find(const Request& request) {
   backing_.check();
+  for (const int32_t table : request.feature_tables) {
+    require(static_cast<size_t>(table) < batch_.tables.size(), "there is no table ", table);
+  }
   batch_.ids = {request.indices, request.offsets};
-  batch_.segments = segments_of_ids(batch_, feature_tables_, request.batch_sizes);
+  batch_.segments = segments_of_ids(batch_, request.feature_tables, request.batch_sizes);
   auto lease = map_.find(batch_, request.bounds, runtime_);
   lease->number = ++leases_made_;
   lease->generation = generation_;

@@ -24,7 +24,6 @@ class TBE_EXPORT CacheFull : public std::runtime_error {
 struct CacheSpec {
   std::vector<int64_t> table_rows;
   std::vector<int32_t> table_pools;  // kNotCached for a table that the kernels read in place
-  std::vector<int32_t> feature_tables;
   std::vector<PoolSpec> pools;
   bool evicts_by_frequency = false;
   std::vector<Initializer> initializers;  // per table, or none if all rows exist
@@ -34,6 +33,7 @@ struct CacheSpec {
 struct Request {
   IntArray indices;
   IntArray offsets;
+  std::vector<int32_t> feature_tables;
   std::vector<int64_t> batch_sizes;
   BoundsMode bounds = BoundsMode::kIgnore;
 };
@@ -125,7 +125,6 @@ class TBE_EXPORT RowCache {
   void cancel_leases();
 
   Batch batch_;  // its tables are set once
-  std::vector<int32_t> feature_tables_;
   SlotMap map_;
   std::vector<SlotPool> pools_;
   Runtime& runtime_;

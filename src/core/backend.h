@@ -4,11 +4,12 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "core/faults.h"
+#include "core/messages.h"
 #include "core/pending_decay.h"
-#include "core/row_sharding.h"
 #include "core/slot_copy.h"
 #include "core/update.h"
 
@@ -89,6 +90,7 @@ struct SparseGradientOptions {
   int32_t width;                                         // divides the trainable tables' dims
   std::function<SparseGradient(GradientSize)> allocate;  // called once
   int64_t* entry_counts = nullptr;  // if given, in the back end's memory: gets a count per table
+  std::optional<GradientSize> known_size = {};  // saves a GPU's wait for it; it must be right
 };
 
 // A batch's ids as every call reads them. An id that reads no row is padding.
@@ -97,8 +99,9 @@ struct RepairedIds {
   int64_t* offsets;
 };
 
-// Bad indices and offsets are repaired alike in every call; only `lookup` and `repair` report
-// them. In the calls of a backward, `batch.output` is the gradient of the output.
+// Bad indices and offsets are repaired alike in every call; only `lookup`, `repair` and
+// `bucketize` report them. In the calls of a backward, `batch.output` is the gradient of the
+// output.
 class TBE_EXPORT Backend {
  public:
   virtual ~Backend() = default;
@@ -129,8 +132,17 @@ class TBE_EXPORT Backend {
   virtual Faults repair(const Batch& batch, bool reports_faults, const RepairedIds& result,
                         Runtime& runtime) const = 0;
 
-  virtual void bucketize(const Batch& batch, const RowSharding& sharding, const Buckets& result,
+  // The next four serve the exchange between ranks. None of them waits for the device.
+  virtual void bucketize(const Batch& batch, const Bucketing& bucketing, const Buckets& result,
                          Runtime& runtime) const = 0;
+
+  virtual void copy_words(const std::vector<WordCopy>& copies, Runtime& runtime) const = 0;
+
+  // Sets each output row to the sum, or the mean, of its parts.
+  virtual void unpack_outputs(const OutputParts& parts, Runtime& runtime) const = 0;
+
+  // The gradient of that. It is multiplied by `factor` before it is clipped.
+  virtual void pack_gradients(const OutputParts& parts, float factor, Runtime& runtime) const = 0;
 
   // Afterwards the rows that were owed decay count as updated in the last step.
   virtual void apply_decay(const PendingDecay& pending, Runtime& runtime) const = 0;

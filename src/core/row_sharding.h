@@ -1,4 +1,4 @@
-// Which of a table's row-wise shards holds an id, and a batch sorted by that.
+// Which of a table's row-wise shards holds an id.
 #pragma once
 
 #include "core/table.h"
@@ -29,14 +29,6 @@ struct RowSharding {
   [[nodiscard]] TBE_INLINE int64_t rows_per_block(const Table& table) const {
     return (table.rows - 1) / shards + 1;
   }
-};
-
-// A batch's ids, shard after shard, and within a shard in the batch's order. Ids that are in no
-// bag come last, as padding.
-struct Buckets {
-  int64_t* ids;      // as their shards call them
-  int64_t* lengths;  // [shard][bag]
-  int64_t* places;   // for each id of the batch, its position in `ids`
 };
 
 }  // namespace tbe

@@ -5,8 +5,10 @@
 
 #include "core/errors.h"
 #include "cpu/backward.h"
+#include "cpu/bucketize.h"
 #include "cpu/forward.h"
-#include "cpu/ids.h"
+#include "cpu/messages.h"
+#include "cpu/repair.h"
 #include "cpu/rows.h"
 
 namespace tbe::cpu {
@@ -54,9 +56,21 @@ class CpuBackend final : public Backend {
     return cpu::repair(batch, reports_faults, result);
   }
 
-  void bucketize(const Batch& batch, const RowSharding& sharding, const Buckets& result,
-                 Runtime& /*runtime*/) const override {
-    cpu::bucketize(batch, sharding, result);
+  void bucketize(const Batch& batch, const Bucketing& bucketing, const Buckets& result,
+                 Runtime& runtime) const override {
+    cpu::bucketize(batch, bucketing, result, runtime);
+  }
+
+  void copy_words(const std::vector<WordCopy>& copies, Runtime& /*runtime*/) const override {
+    cpu::copy_words(copies);
+  }
+
+  void unpack_outputs(const OutputParts& parts, Runtime& runtime) const override {
+    cpu::unpack_outputs(kernels_, parts, runtime);
+  }
+
+  void pack_gradients(const OutputParts& parts, float factor, Runtime& runtime) const override {
+    cpu::pack_gradients(kernels_, parts, factor, runtime);
   }
 
   void apply_decay(const PendingDecay& pending, Runtime& runtime) const override {

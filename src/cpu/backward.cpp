@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/errors.h"
 #include "cpu/table_gradient.h"
 #include "cpu/tuning.h"
 #include "host/checked_batch.h"
@@ -174,6 +175,9 @@ void sparse_gradient(const Kernels& kernels, const Batch& batch, float max_gradi
   if (options.entry_counts != nullptr)
     std::copy(counts.begin(), counts.end(), options.entry_counts);
 
+  const GradientSize expected = options.known_size.value_or(total);
+  require(expected.entries == total.entries && expected.values == total.values, "the gradient has ",
+          total.entries, " rows, but ", expected.entries, " were expected");
   const SparseGradient result = options.allocate(total);
   schedule.for_each_table([&](size_t index, const host::Team& team, auto& workspace) {
     const auto& placement = options.placements[gradients[index].table_index()];

@@ -13,22 +13,31 @@
 
 namespace tbe::cpu::TBE_CPU_TARGET {
 
-static void pack(const PackTask& given) {
-  const PackTask task = given;
+template <class Source, class Target>
+static void pack_rows(const PackTask task) {
   const Lanes lanes{task.dim};
-  with_type(task.source.dtype, [&](auto type) TBE_LAMBDA {
-    const auto* source = static_cast<const decltype(type)*>(task.source.data);
-    const int bytes = task.dim * int{sizeof(type)};
-    const int ahead = rows_ahead(kLinesAheadBackward, bytes);
-    for (int64_t row = 0; row < task.rows; ++row) {
-      host::prefetch(source + lesser(row + ahead, task.rows - 1) * task.source_stride, bytes);
-      const float factor =
-          task.bounds == nullptr ? 1 : mean_scale(task.bounds[row + 1] - task.bounds[row]);
-      lanes.for_each_slice([&](const auto& slice) TBE_LAMBDA {
-        const Floats gradient = slice.load(source + row * task.source_stride);
-        slice.store(task.target + row * task.dim, factor * clip(gradient, task.max_gradient));
-      });
-    }
+  const auto* source = static_cast<const Source*>(task.source.data);
+  auto* target = static_cast<Target*>(task.target.data);
+  const auto row_at = [&](int64_t i)
+                          TBE_LAMBDA { return task.chosen == nullptr ? i : task.chosen[i]; };
+  const int bytes = task.dim * int{sizeof(Source)};
+  const int ahead = rows_ahead(kLinesAheadBackward, bytes);
+  for (int64_t i = 0; i < task.rows; ++i) {
+    host::prefetch(source + row_at(lesser(i + ahead, task.rows - 1)) * task.source_stride, bytes);
+    const int64_t row = row_at(i);
+    const float scale =
+        task.bounds == nullptr ? 1 : mean_scale(task.bounds[row + 1] - task.bounds[row]);
+    lanes.for_each_slice([&](const auto& slice) TBE_LAMBDA {
+      const Floats gradient = task.factor * slice.load(source + row * task.source_stride);
+      slice.store(target + i * task.dim, scale * clip(gradient, task.max_gradient));
+    });
+  }
+}
+
+static void pack(const PackTask& task) {
+  with_type(task.source.dtype, [&](auto source) TBE_LAMBDA {
+    with_type(task.target.dtype,
+              [&](auto target) TBE_LAMBDA { pack_rows<decltype(source), decltype(target)>(task); });
   });
 }
 

@@ -169,13 +169,6 @@ void clear_outside_bags(const BatchView& batch, void* results, int64_t bytes_per
             bytes + batch.ids.indices.size * bytes_per_id, 0);
 }
 
-bool writes_whole_lines(const PoolTask& task) {
-  const auto row_bytes = [](int64_t elements) { return elements * sizeof(float); };
-  const uintptr_t bits = reinterpret_cast<uintptr_t>(task.output.data) |
-                         row_bytes(task.output_stride) | row_bytes(task.source.dim);
-  return task.output.dtype == DType::kFloat32 && bits % 64 == 0;
-}
-
 }  // namespace
 
 void lookup(const Kernels& kernels, const Batch& batch, const ReadOptions& read,
@@ -184,7 +177,7 @@ void lookup(const Kernels& kernels, const Batch& batch, const ReadOptions& read,
   const bool is_large = batch.output_bytes() >= kMinStreamedOutputBytes;
   const bool saw_bad_index =
       for_each_task(checked, read, false, runtime, [&](const Task& /*task*/, PoolTask bags) {
-        bags.bypass_cache = is_large && writes_whole_lines(bags);
+        bags.bypass_cache = is_large && bags.writes_whole_lines();
         kernels.pool(bags);
       });
   if (batch.ids.pooling == Pooling::kSequence) {

@@ -28,6 +28,12 @@ struct PoolTask {
   Output output;  // of the first bag
   int64_t output_stride;
   bool bypass_cache;  // only for FP32 rows made of whole, aligned cache lines
+
+  [[nodiscard]] TBE_INLINE bool writes_whole_lines() const {
+    const uintptr_t bits = reinterpret_cast<uintptr_t>(output.data) |
+                           output_stride * sizeof(float) | source.dim * sizeof(float);
+    return output.dtype == DType::kFloat32 && bits % 64 == 0;
+  }
 };
 
 // The dot product of each row of a bag with the bag's clipped gradient, which is in `output`.
@@ -37,8 +43,8 @@ struct DotTask {
   float* products;
 };
 
-// Copies rows of the output's gradient next to each other: as FP32, clipped and, if there are
-// bounds, divided by the length of their bag.
+// Copies rows of the output's gradient next to each other: multiplied by the factor, clipped and,
+// if there are bounds, divided by the length of their bag.
 struct PackTask {
   Output source;
   int64_t source_stride;
@@ -46,7 +52,9 @@ struct PackTask {
   int dim;
   float max_gradient;
   const int64_t* bounds;
-  float* target;
+  Output target;
+  const int32_t* chosen = nullptr;  // which rows of the source; by default its first ones
+  float factor = 1;
 };
 
 // A looked-up id: its row in the high bits, and where its gradient comes from in the low ones.

@@ -175,7 +175,7 @@ GradientRows TableGradient::gradient_rows(const host::Team& team, Workspace& wor
                       dim,
                       max_gradient_,
                       average ? batch_->offsets + piece.segment->first_bag + first : nullptr,
-                      packed + (piece.rows_before + first) * dim});
+                      {packed + (piece.rows_before + first) * dim}});
     });
   });
   rows.base = packed;

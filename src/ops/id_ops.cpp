@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "core/errors.h"
-#include "core/size_limits.h"
+#include "ops/routes.h"
 #include "ops/runtime.h"
 
 namespace tbe::ops {
@@ -56,21 +56,51 @@ std::tuple<Tensor, Tensor, int64_t, std::string> repair_batch(
   return {new_indices, new_offsets, faults.count, faults.count > 0 ? describe(faults.first) : ""};
 }
 
-// Returns the arrays of Buckets.
-std::tuple<Tensor, Tensor, Tensor> bucketize(const Tensor& indices, const Tensor& offsets,
-                                             const std::vector<int64_t>& feature_rows,
-                                             const std::vector<int64_t>& batch_sizes,
-                                             int64_t shards, bool hashed) {
-  require(1 <= shards && shards <= kMaxShards, "shards is ", shards, "; allowed are 1 to ",
-          kMaxShards);
-  IdBatch call(indices, offsets, feature_rows, batch_sizes);
-  const Tensor ids = call.allocate_integers({indices.numel()});
-  const Tensor lengths = call.allocate_integers({shards, call.batch.ids.bags()});
-  const Tensor places = call.allocate_integers({indices.numel()});
-  call.runtime.backend().bucketize(call.batch, {static_cast<int32_t>(shards), hashed},
-                                   {integers(ids), integers(lengths), integers(places)},
-                                   call.runtime);
-  return {ids, lengths, places};
+// Returns the arrays of Buckets: the counts, which are `faults`, `distinct_rows` and `sizes` end to
+// end; the offsets; the ids; the matrix of PartArrays; and the weights, which may be empty.
+std::vector<Tensor> bucketize(const Tensor& features, const Tensor& indices, const Tensor& offsets,
+                              const std::optional<Tensor>& weights,
+                              const std::vector<int64_t>& bag_counts, ScalarType id_type,
+                              bool gives_places) {
+  const HostRows<Feature> rows("features", features);
+  const Bucketing bucketing = bucketing_of(rows);
+  const bool ids_are_64_bit = id_type == ScalarType::Long;
+  std::vector<int64_t> feature_rows;
+  for (const Feature& feature : rows) {
+    require(ids_are_64_bit || (id_type == ScalarType::Int && feature.rows <= INT32_MAX),
+            "ids of type ", to_text(id_type), " cannot number ", feature.rows, " rows");
+    feature_rows.push_back(feature.rows);
+  }
+  require(bag_counts.empty() || bag_counts.size() == feature_rows.size(),
+          "bag_counts needs a number for each feature");
+  IdBatch call(indices, offsets, feature_rows, bag_counts);
+  const Device& device = call.runtime.device();
+  const int64_t size = indices.numel();
+  if (weights) {
+    call.batch.ids.sample_weights = reinterpret_cast<const float*>(
+        message_address("weights", *weights, ScalarType::Float, size, device));
+  }
+
+  const Tensor counts =
+      call.allocate_integers({1 + bucketing.replicas + int64_t{2} * bucketing.buckets});
+  const Tensor new_offsets = call.allocate_integers({offsets.numel()});
+  const Tensor ids = allocate({size}, id_type, device);
+  const Tensor parts =
+      allocate({gives_places ? kPlaces + 1 : kPlaces, size}, ScalarType::Int, device);
+  const Tensor new_weights = allocate({weights ? size : 0}, ScalarType::Float, device);
+  const Buckets result = {ids.mutable_data_ptr(),
+                          ids_are_64_bit,
+                          weights ? static_cast<float*>(new_weights.mutable_data_ptr()) : nullptr,
+                          gives_places ? part_array(parts, kPlaces) : nullptr,
+                          part_array(parts, kPartStarts),
+                          part_array(parts, kPartRows),
+                          part_array(parts, kPartsOfIds),
+                          integers(new_offsets),
+                          integers(counts),
+                          integers(counts) + 1,
+                          reinterpret_cast<BucketSize*>(integers(counts) + 1 + bucketing.replicas)};
+  call.runtime.backend().bucketize(call.batch, bucketing, result, call.runtime);
+  return {counts, new_offsets, ids, parts, new_weights};
 }
 
 }  // namespace
@@ -80,8 +110,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
       "repair_batch(Tensor indices, Tensor offsets, int[] feature_rows, int[] batch_sizes, "
       "bool report_faults) -> (Tensor, Tensor, int, str)");
   library.def(
-      "bucketize(Tensor indices, Tensor offsets, int[] feature_rows, int[] batch_sizes, "
-      "int shards, bool hashed) -> (Tensor, Tensor, Tensor)");
+      "bucketize(Tensor features, Tensor indices, Tensor offsets, Tensor? weights, "
+      "int[] bag_counts, ScalarType id_type, bool gives_places) -> Tensor[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_tbe, CompositeExplicitAutograd, library) {

@@ -152,11 +152,12 @@ std::tuple<Tensor, Tensor> sparse_gradient(const std::vector<Tensor>& buffers, c
 
 // Returns the distinct rows of the trainable tables, table after table; their summed gradients, in
 // one flat tensor; and the number of rows of each table. The tables may lie anywhere.
+// `known_size` is empty, or has the lengths of the first two, for which a GPU then need not wait.
 std::tuple<Tensor, Tensor, Tensor> row_gradients(
     const std::vector<Tensor>& buffers, const Tensor& tables, const Tensor& feature_tables,
     const Tensor& indices, const Tensor& offsets, const OptionalTensor& per_sample_weights,
     const std::vector<int64_t>& batch_sizes, int64_t pooling_mode, const Tensor& output_gradient,
-    std::optional<double> max_gradient) {
+    std::optional<double> max_gradient, const std::vector<int64_t>& known_size) {
   Call call({buffers, tables, feature_tables, indices, offsets, per_sample_weights, batch_sizes,
              pooling_mode},
             {});
@@ -167,7 +168,7 @@ std::tuple<Tensor, Tensor, Tensor> row_gradients(
   Tensor rows;
   Tensor values;
   const Tensor counts = allocate({tables.size(0)}, ScalarType::Long, call.device());
-  const SparseGradientOptions options = {
+  SparseGradientOptions options = {
       Placements(tables.size(0)), width,
       [&](GradientSize size) -> SparseGradient {
         rows = allocate({size.entries}, ScalarType::Long, call.device());
@@ -176,6 +177,7 @@ std::tuple<Tensor, Tensor, Tensor> row_gradients(
                 static_cast<float*>(values.mutable_data_ptr())};
       },
       static_cast<int64_t*>(counts.mutable_data_ptr())};
+  if (!known_size.empty()) options.known_size = {known_size.at(0), known_size.at(1)};
   call.backend().sparse_gradient(call.batch(), clipping_limit(max_gradient), options,
                                  call.runtime());
   return {rows, values, counts};
@@ -265,7 +267,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
   library.def(
       "row_gradients(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
       "Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, int pooling_mode, "
-      "Tensor output_gradient, float? max_gradient) -> (Tensor, Tensor, Tensor)");
+      "Tensor output_gradient, float? max_gradient, int[] known_size) "
+      "-> (Tensor, Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_tbe, CompositeExplicitAutograd, library) {

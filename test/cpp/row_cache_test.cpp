@@ -23,7 +23,9 @@ struct Bags {
   std::vector<int64_t> offsets = {0, size() / 2, size()};
 
   [[nodiscard]] int64_t size() const { return static_cast<int64_t>(ids.size()); }
-  [[nodiscard]] Request request() const { return {{ids.data(), size()}, {offsets.data(), 3}, {}}; }
+  [[nodiscard]] Request request() const {
+    return {{ids.data(), size()}, {offsets.data(), 3}, {0, 1}, {}};
+  }
 };
 
 class Counters {
@@ -66,7 +68,6 @@ class Counters {
     constexpr int64_t kRows = std::numeric_limits<int64_t>::max();
     return {{kRows, kRows},
             {0, 0},
-            {0, 1},
             {{capacity, limit, sizeof(float), {columns, nullptr, copy}}},
             capacity % 2 == 1,
             {zero, zero}};

@@ -175,8 +175,17 @@ def row_gradients(
     max_gradient: float | None,
 ) -> RowGradients:
     """The sums that ``update`` would give to the rule. On a GPU, it waits to learn their number."""
-    rows, values, counts = _ROW_GRADIENTS(buffers, *layout[:2], *batch[:5], gradient, max_gradient)
+    arguments = buffers, *layout[:2], *batch[:5], gradient, max_gradient
+    rows, values, counts = _ROW_GRADIENTS(*arguments, [])
     return RowGradients(rows, values, counts.tolist())
+
+
+def row_gradients_of_size(
+    buffers: list[Tensor], layout: TableLayout, batch: Batch, gradient: Tensor, size: list[int]
+) -> tuple[Tensor, Tensor]:
+    """The same rows and values, unclipped. ``size`` has their two lengths, so nothing waits."""
+    rows, values, _ = _ROW_GRADIENTS(buffers, *layout[:2], *batch[:5], gradient, None, size)
+    return rows, values
 
 
 @fake_of(_ROW_GRADIENTS)

@@ -19,11 +19,12 @@ from .._config.quantity import Quantity
 from .._config.row_layout import RowLayout
 from .._config.specs import TableSpec
 from .._ops import Batch, TableLayout
-from .._torch_internals import is_exporting
-from .slots import Slots, slot_bytes
+from .._torch_internals import is_exporting, profiler_label
+from .slots import Slots, aligned, slot_bytes
 
 _IGNORE = BoundsCheckMode.IGNORE.value
 _NOT_CACHED = -1
+_LABEL = "tbe::cache"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,25 @@ class CacheOptions(NamedTuple):
     size: CacheSize
     algorithm: CacheAlgorithm
 
+    def pools(self) -> list[tuple[RowLayout, Demand]]:
+        """The cached tables of each dim share one, from the widest down."""
+        rows: Counter[int] = Counter()
+        for table in self.cached_tables:
+            rows[self.specs[table].dim] += self.specs[table].rows
+        cached = set(self.cached_tables)
+        features = Counter(self.specs[t].dim for t in self.feature_table_map if t in cached)
+        layouts = [RowLayout.of(dim, self.quantities) for dim in sorted(rows, reverse=True)]
+        return [
+            (each, Demand(rows[each.dim], max(features[each.dim], 1), slot_bytes(each)))
+            for each in layouts
+        ]
+
+    def most_bytes(self) -> int:
+        """Of the slots, with those that a large batch overflows into."""
+        demands = [demand for _, demand in self.pools()]
+        pairs = zip(self.size.limits(demands), demands, strict=True)
+        return sum(aligned(slots) * demand.slot_bytes for slots, demand in pairs)
+
 
 def require_real_tensors(step: Tensor) -> None:
     if type(step) is not Tensor or is_exporting():
@@ -90,25 +110,18 @@ class RowCache:
         device: torch.device,
     ) -> None:
         specs, cached = options.specs, options.cached_tables
-        dims = sorted({specs[table].dim for table in cached}, reverse=True)
+        pools = options.pools()
+        dims = [layout.dim for layout, _ in pools]
         self.options = options
         self.is_closed = False
         self.generation = 0  # rises whenever the slots, or what lies behind them, are replaced
         self._source = source
-        self._layouts = [RowLayout.of(dim, options.quantities) for dim in dims]
+        self._layouts = [layout for layout, _ in pools]
         self._table_pools = [
             dims.index(spec.dim) if table in cached else _NOT_CACHED
             for table, spec in enumerate(specs)
         ]
-        features = Counter(self._table_pools[table] for table in options.feature_table_map)
-        self._demands = [
-            Demand(
-                sum(specs[table].rows for table in cached if specs[table].dim == layout.dim),
-                max(features[pool], 1),
-                slot_bytes(layout),
-            )
-            for pool, layout in enumerate(self._layouts)
-        ]
+        self._demands = [demand for _, demand in pools]
         self._capacities = options.size.capacities(self._demands)
         self._limits = options.size.limits(self._demands)
         self._lock = threading.RLock()
@@ -122,7 +135,6 @@ class RowCache:
         self.native = _native.RowCache(
             [spec.rows for spec in options.specs],
             self._table_pools,
-            list(options.feature_table_map),
             slots.native_pools(self._capacities),
             options.algorithm == CacheAlgorithm.LFU,
             initializers,
@@ -171,19 +183,24 @@ class RowCache:
             lease = CacheLease(self, owner, trainable, pins, writes)
             return buffers + self._slots.buffers, in_slots, lease
 
-    def acquire(self, batch: Batch, bounds_check_mode: int) -> _native.Lease:
-        indices, offsets = self._on_host(batch)
+    def acquire(
+        self, batch: Batch, feature_tables: Sequence[int], bounds_check_mode: int
+    ) -> _native.Lease:
         try:
-            return self.native.acquire(
-                _integers(indices), _integers(offsets), batch.batch_sizes, bounds_check_mode
-            )
+            with profiler_label(_LABEL):
+                indices, offsets = self._on_host(batch)
+                ids = _integers(indices), _integers(offsets)
+                return self.native.acquire(
+                    *ids, feature_tables, batch.batch_sizes, bounds_check_mode
+                )
         except _native.CacheFull as error:
             raise torch.OutOfMemoryError(self._explain_shortage(*error.args)) from None
 
     def prefetch(self, batch: Batch) -> None:
-        indices, offsets = self._on_host(batch)
-        with self:
-            self.native.prefetch(_integers(indices), _integers(offsets), batch.batch_sizes)
+        with profiler_label(_LABEL), self:
+            indices, offsets = self._on_host(batch)
+            ids = _integers(indices), _integers(offsets)
+            self.native.prefetch(*ids, self.options.feature_table_map, batch.batch_sizes)
 
     def _on_host(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._read_ids("indices", batch.indices), self._read_ids("offsets", batch.offsets)
@@ -254,6 +271,7 @@ class CacheLease:
         self, cache: RowCache, owner: object, trainable: bytes, pins: bool, writes: bool
     ) -> None:
         self.cache = cache
+        self.feature_tables = cache.options.feature_table_map
         self._owner = owner
         self._generation = cache.generation
         self._trainable = trainable  # a flag per table
@@ -303,7 +321,8 @@ class CacheLease:
         self._held = None
 
     def _acquire(self, batch: Batch, bounds_check_mode: int) -> tuple[_native.Lease, Tensor]:
-        lease, indices = self.cache.acquire(batch, bounds_check_mode), batch.indices
+        lease = self.cache.acquire(batch, self.feature_tables, bounds_check_mode)
+        indices = batch.indices
         if indices.numel() == 0:
             return lease, indices
         slots = torch.frombuffer(lease, dtype=torch.int64)

@@ -19,6 +19,10 @@ def slot_bytes(layout: RowLayout) -> int:
     return sum(end - begin for begin, end in layout.spans.values()) + _IDS.dtype.itemsize
 
 
+def aligned(slots: int) -> int:
+    return -(-slots // _ALIGNED_ROWS) * _ALIGNED_ROWS
+
+
 class Slots:
     """A pool of ``counts[i]`` slots for the rows of ``layouts[i]``."""
 
@@ -28,7 +32,7 @@ class Slots:
         self._layouts, self._counts = layouts, counts
         self._quantities = quantities = [*layouts[0].quantities, _IDS]
         self._pools = pools = [
-            TableSpec(-(-count // _ALIGNED_ROWS) * _ALIGNED_ROWS, layout.dim)
+            TableSpec(aligned(count), layout.dim)
             for count, layout in zip(counts, layouts, strict=True)
         ]
         self.buffers = [

@@ -4,7 +4,7 @@ Both take the batch's per-sample weights a second time, as an argument of their 
 does not look for tensors inside a tuple.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,13 +19,18 @@ from .sparse_gradient import drop_applied_gradient, mark_ascending
 from .updater import Updater
 
 
+class TakesGradients(Protocol):
+    def add(self, gradient: OutputGradient) -> bool:
+        """As ``Updater.add``."""
+
+
 class FusedLookup(torch.autograd.Function):
     """A backward pass that trains ``anchor``, an empty parameter, ends by updating the tables."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        call: tuple[Lookup, Updater, Batch, Tensor | None],
+        call: tuple[Lookup, TakesGradients, Batch, Tensor | None],
         sample_weights: Tensor | None,
         anchor: Tensor | None,
     ) -> Tensor:

@@ -10,6 +10,7 @@ from .._config.enums import BoundsCheckMode, WeightDecayMode
 from .._config.optimizer import RuleArguments
 from .._ops import Batch, TableLayout
 from .._storage.cache import CacheLease
+from .._torch_internals import profiler_label
 
 _DECOUPLE_GLOBAL = WeightDecayMode.DECOUPLE_GLOBAL.value
 _RAISE = BoundsCheckMode.RAISE.value
@@ -50,17 +51,25 @@ class Lookup(NamedTuple):
 
     def pool_and_group(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """For a lookup without a lease, since a cache may give its backward other slots."""
-        return _ops.lookup_and_group(
-            self.buffers,
-            self.layout,
-            batch,
-            output_dtype=self.output_dtype,
-            bounds_check_mode=self.bounds_check_mode,
-            bounds_check_warning=self.bounds_check_warning,
-            rule=self.rule,
-            learning_rate=self.learning_rate,
-            step=self.step,
-        )
+        with profiler_label("tbe::lookup"):  # the name of the op that it stands for
+            return _ops.lookup_and_group(
+                self.buffers,
+                self.layout,
+                batch,
+                output_dtype=self.output_dtype,
+                bounds_check_mode=self.bounds_check_mode,
+                bounds_check_warning=self.bounds_check_warning,
+                rule=self.rule,
+                learning_rate=self.learning_rate,
+                step=self.step,
+            )
+
+    def with_features(self, feature_tables: Tensor, output_dtype: torch.dtype) -> "Lookup":
+        """For a batch of other features than the layout's. It takes over the lease."""
+        if self.lease is not None:
+            self.lease.feature_tables = feature_tables.tolist()
+        layout = self.layout._replace(feature_tables=feature_tables)
+        return self._replace(layout=layout, output_dtype=output_dtype)
 
     def pending_decay(self) -> _ops.PendingDecay | None:
         rule = self.rule

@@ -98,13 +98,16 @@ class Updater:
         """Has the running backward pass end with an update. Returns whether it will."""
         if not self.accepts(gradient):
             return False
+        if gradient.lookup.lease is not None:
+            gradient.fetch_rows()
+        self.defer_update(gradient)
+        return True
+
+    def defer_update(self, gradient: OutputGradient) -> None:
         # Under functional_call, the lookups of one module may read different buffers.
         lookup = gradient.lookup
-        if lookup.lease is not None:
-            gradient.fetch_rows()
         rows = lookup.buffers[0] if lookup.lease is None else lookup.lease.cache
         self.defer(gradient, id(rows), self.update)
-        return True
 
     def defer(
         self, gradient: OutputGradient, key: Hashable, use: Callable[[list[OutputGradient]], None]

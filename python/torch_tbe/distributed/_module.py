@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from .._config import checks
-from .._config.entries import VERSION_KEY, is_loaded_apart
+from .._config.entries import ANCHOR_NAME, VERSION_KEY, is_loaded_apart
+from .._config.enums import float_dtype
 from .._config.optimizer import MAX_STEP
 from .._config.table import Table, features_of
 from .._interop.jagged import is_keyed_jagged, restore_duplicates
@@ -19,6 +21,7 @@ from .._tables import parameters
 from .._tables.transaction import Transaction
 from ..optim import CombinedOptimizer, KeyValueEmbeddingFusedOptimizer
 from ._exchange.batch import BatchReader, Feature
+from ._planning.costs import Costs
 from ._planning.groups import read_tables
 from ._planning.placements import Placement
 from ._planning.plan import ShardingPlan, read_plan
@@ -26,12 +29,14 @@ from ._planning.planner import complete_plan
 from ._ranks import Ranks
 from ._shards import pretrained
 from ._shards import state_dict as sharded_state_dict
+from ._shards.lookup import ShardedLookup
 from ._shards.memory import MemoryShards
-from ._shards.memory_move import MemoryMove
+from ._shards.memory_move import prepare_move
 from ._shards.opening import open_stored
 from ._shards.optimizers import ShardsOptimizer
+from ._shards.other_plan import in_own_plan
+from ._shards.outputs import Embeddings, PendingEmbeddings
 from ._shards.shards import LocalShard, Shards
-from ._shards.step import Embeddings, ShardedLookup
 from ._shards.stored_move import StoredMove
 from ._values import PIECE_BYTES
 
@@ -51,6 +56,8 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         process_group: The ranks to spread over; by default, all.
         device: ``cpu`` or ``cuda``. The module cannot move later.
         gradient_division: Divides the tables' gradient by the number of ranks, as DDP does.
+        comm_dtype: What outputs and gradients travel as. ``torch.bfloat16`` or ``torch.float16``
+            halves their bytes, and rounds them wherever their table lies.
 
     Shape:
         - Input: ``indices`` of shape ``[ids]`` and ``offsets`` of shape ``[features * bags + 1]``.
@@ -77,17 +84,20 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         process_group: Any = None,
         device: torch.device | str | int | None = None,
         gradient_division: bool = True,
+        comm_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         ranks = self._ranks = Ranks.of(process_group, _read_device(device))
         with ranks.together():
             tables, groups = read_tables(tables, fused_params)
-            self._plan = complete_plan(tables, groups, ranks.size, plan)
+            self._comm_dtype = float_dtype(comm_dtype, "comm_dtype")
+            self._plan = complete_plan(tables, Costs(groups, ranks.size), plan)
         ranks.require_same("their tables", [repr(replace(t, fused_params=None)) for t in tables])
         ranks.require_same(
             "fused_params", [f"{g.names}: {g.settings()}, {g.on_ssd=}" for g in groups]
         )
         ranks.require_same("gradient_division", [str(bool(gradient_division))])
+        ranks.require_same("comm_dtype", [str(self._comm_dtype)])
         self._require_same_plan(self._plan)
         seed = ranks.gather_values(int(torch.randint(MAX_STEP, (1,), device="cpu")))[0]
 
@@ -109,7 +119,7 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             self._features, groups[0].options.bounds_check_mode, ranks.device
         )
         self._gradient_factor = 1 / ranks.size if gradient_division else 1.0
-        self._lookup = ShardedLookup(self._groups, self._features, ranks, self._gradient_factor)
+        self._lookup = self._make_lookup()
         self._fused_optimizer: CombinedOptimizer | None = None
         self.placeholder_autograd_tensor = nn.Parameter(torch.empty(0, device=ranks.device))
         parameters.give_role(self.placeholder_autograd_tensor, parameters.ANCHOR)
@@ -126,7 +136,8 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         feature_requires_grad: Tensor | None = None,
         *,
         batch_size_per_feature: Sequence[int] | None = None,
-    ) -> Tensor | Embeddings:
+        async_op: bool = False,
+    ) -> Tensor | Embeddings | PendingEmbeddings:
         """Looks up this rank's batch. The output's backward updates the tables on all ranks.
 
         Args:
@@ -134,19 +145,45 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
                 ``TableBatchedEmbeddingBags``. A ``KeyedJaggedTensor`` must have ``feature_names``
                 as its keys.
             batch_size_per_feature: Each feature's number of bags, if they differ.
+            async_op: Returns a ``PendingEmbeddings`` while the output is still on its way.
 
         Shape:
             As the class describes it. With ``batch_size_per_feature``, the pooled output is flat.
         """
-        sizes = batch_size_per_feature
-        inputs = indices, offsets, per_sample_weights, feature_requires_grad, sizes
-        anchor = self.placeholder_autograd_tensor
-        output = self._lookup.run(self._reader, inputs, anchor, self._output_dtype, self.training)
-        if not is_keyed_jagged(indices):
+        inputs = indices, offsets, per_sample_weights, feature_requires_grad, batch_size_per_feature
+        anchor: Any = self._parameters[ANCHOR_NAME]  # the attribute would show in a small step
+        arguments = inputs, anchor, self._output_dtype, self.training
+        direct = self._lookup.direct
+        if direct is not None and not async_op and (output := direct.run(*arguments)) is not None:
             return output
-        if isinstance(output, Embeddings):
+        finish = self._lookup.start(*arguments)
+        if is_keyed_jagged(indices):
+            finish = partial(self._restore_duplicates, finish, indices)
+        return PendingEmbeddings(finish) if async_op else finish()
+
+    def _restore_duplicates(
+        self, finish: Callable[[], Tensor | Embeddings], jagged: Any
+    ) -> Tensor | Embeddings:
+        if isinstance(output := finish(), Embeddings):
             return output  # the reader has refused duplicates
-        return restore_duplicates(output, indices, [each.table.dim for each in self._features])
+        return restore_duplicates(output, jagged, [each.table.dim for each in self._features])
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        *,
+        batch_size_per_feature: Sequence[int] | None = None,
+    ) -> None:
+        """Starts to send a later batch's ids, so that they travel while this step computes.
+
+        The lookup that is given these very tensors uses them. They must not change until then.
+
+        Args:
+            indices, offsets, per_sample_weights, batch_size_per_feature: As for that lookup.
+        """
+        self._lookup.prefetch((indices, offsets, per_sample_weights, None, batch_size_per_feature))
 
     @property
     def plan(self) -> ShardingPlan:
@@ -202,21 +239,22 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             self._require_same_plan(new, f"piece_bytes={limit}")
             if new != dict(self._plan):
                 self._prepare_move(new, limit, transaction)
-                transaction.on_commit(self._follow, ShardingPlan(new, groups, ranks.size))
+                transaction.on_commit(self._follow, ShardingPlan(new, Costs(groups, ranks.size)))
 
     def _prepare_move(
         self, plan: Mapping[str, Placement], piece_bytes: int, transaction: Transaction
     ) -> None:
-        with self._ranks.together():
-            in_memory = MemoryMove(self.memory_shards, plan, self._ranks, piece_bytes)
-        in_memory.prepare(transaction)
+        prepare_move(self.memory_shards, plan, self._ranks, piece_bytes, transaction)
         StoredMove(self.stored_shards, plan, self._ranks, piece_bytes).prepare(transaction)
 
     def _follow(self, plan: ShardingPlan) -> None:
         self._plan = plan
         self._lookup.retire()
-        self._lookup = ShardedLookup(
-            self._groups, self._features, self._ranks, self._gradient_factor
+        self._lookup = self._make_lookup()
+
+    def _make_lookup(self) -> ShardedLookup:
+        return ShardedLookup(
+            self._groups, self._reader, self._ranks, self._gradient_factor, self._comm_dtype
         )
 
     def _require_same_plan(self, plan: Mapping[str, Placement], *more: str) -> None:
@@ -363,6 +401,7 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
                     missing = sharded_state_dict.own_entries(self.state_dict(), "")
                     missing_keys += [prefix + key for key in missing]
                     return
+                own = in_own_plan(self.memory_shards, own, self._ranks)
                 with self._ranks.together():
                     unexpected = sharded_state_dict.prepare_load(self._groups, own, transaction)
                 unexpected_keys += [prefix + key for key in unexpected]

@@ -2,12 +2,12 @@
 
 import builtins
 import json
+import math
 import os
 import secrets
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._interrupts import check_for_interrupt
 from .._ops import allocate
+from .._ops.exchange import new_message
 
 
 class Ranks:
@@ -25,7 +26,6 @@ class Ranks:
         self.rank = rank
         self.size = size
         self.group = group
-        self._scratch: list[tuple[Tensor, weakref.ref[Tensor]]] = []
 
     @classmethod
     def of(cls, group: Any, device: torch.device) -> "Ranks":
@@ -38,6 +38,24 @@ class Ranks:
             raise RuntimeError(f"WORLD_SIZE is {size}, but init_process_group() was not called")
         return cls(device)
 
+    def start_exchange(
+        self,
+        data: Tensor,
+        send_sizes: Sequence[int],
+        receive_sizes: Sequence[int],
+        into: Tensor | None = None,
+    ) -> "Transfer":
+        """Sends rank ``r`` the ``r``-th part of ``data``. What comes back is in rank order."""
+        if self.size == 1:
+            return Transfer(data, None)
+        if into is None:
+            into = new_message(data, sum(receive_sizes) * math.prod(data.shape[1:]))
+            into = into.view(sum(receive_sizes), *data.shape[1:]) if data.dim() > 1 else into
+        work = dist.all_to_all_single(
+            into, data, list(receive_sizes), list(send_sizes), self.group, async_op=True
+        )
+        return Transfer(into, work)
+
     def exchange(
         self,
         data: Tensor,
@@ -45,13 +63,13 @@ class Ranks:
         receive_sizes: Sequence[int],
         into: Tensor | None = None,
     ) -> Tensor:
-        """Sends rank ``r`` the ``r``-th part of ``data``; returns what came, in rank order."""
-        if self.size == 1:
-            return data
-        if into is None:
-            into = self.empty([sum(receive_sizes), *data.shape[1:]], data.dtype)
-        dist.all_to_all_single(into, data, list(receive_sizes), list(send_sizes), self.group)
-        return into
+        return self.start_exchange(data, send_sizes, receive_sizes, into).wait()
+
+    def upload(self, values: Sequence[int]) -> Tensor:
+        """As int64 on the device. From pinned memory, a copy to a GPU does not wait for it."""
+        is_gpu = self.device.type == "cuda"
+        on_host = torch.tensor(values, dtype=torch.int64, device="cpu", pin_memory=is_gpu)
+        return on_host.to(self.device, non_blocking=True) if is_gpu else on_host
 
     def exchange_counts(self, counts: Tensor) -> Tensor:
         """Row ``r`` goes to rank ``r``, and row ``r`` of the result came from it. On the host."""
@@ -127,28 +145,18 @@ class Ranks:
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return allocate("a message", shape, dtype, self.device)
 
-    def scratch(self, sizes: Sequence[int]) -> Tensor:
-        """Room for a message of floats, in parts of these sizes.
 
-        On the host, fresh pages cost as much as a copy. So the memory is used again once the caller
-        has dropped this very tensor.
-        """
-        size = sum(sizes)
-        if self.device.type != "cpu":
-            return self.empty([size])
-        free = [i for i, (_, user) in enumerate(self._scratch) if user() is None]
-        free.sort(key=lambda i: len(self._scratch[i][0]))
-        fitting = [i for i in free if len(self._scratch[i][0]) >= size]
-        memory = self._scratch.pop(fitting[0] if fitting else free[-1])[0] if free else None
-        if memory is None or not fitting:
-            with torch.inference_mode(False):  # or training could not write to it
-                memory = self.empty([size + size // 8])
-        room = memory[:size]
-        self._scratch.append((memory, weakref.ref(room)))
-        return room
+class Transfer(NamedTuple):
+    """An exchange that has begun."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scratch": []}
+    received: Tensor
+    work: Any
+
+    def wait(self) -> Tensor:
+        """On a GPU it is the current stream that waits, and not the host."""
+        if self.work is not None:
+            self.work.wait()
+        return self.received
 
 
 def _kind_of(error: BaseException) -> str:

@@ -110,13 +110,44 @@ class EmulatedBackend final : public Backend {
     return faults;
   }
 
-  void bucketize(const Batch& batch, const RowSharding& sharding, const Buckets& result,
+  void bucketize(const Batch& batch, const Bucketing& bucketing, const Buckets& result,
                  Runtime& runtime) const override {
-    poison(result.ids, batch.ids.indices.size * sizeof(int64_t));
-    poison(result.lengths, sharding.shards * batch.ids.bags() * sizeof(int64_t));
-    poison(result.places, batch.ids.indices.size * sizeof(int64_t));
+    const int64_t ids = batch.ids.indices.size;
+    poison(result.ids, ids * (result.ids_are_64_bit ? sizeof(int64_t) : sizeof(int32_t)));
+    for (int32_t* array :
+         {result.part_starts, result.part_rows, result.parts_of_ids, result.places}) {
+      if (array != nullptr) poison(array, ids * sizeof(int32_t));
+    }
+    poison(result.offsets, batch.ids.offsets.size * sizeof(int64_t));
+    poison(result.faults, sizeof(int64_t));
+    poison(result.distinct_rows, bucketing.replicas * sizeof(int64_t));
+    poison(result.sizes, bucketing.buckets * sizeof(BucketSize));
     run(runtime,
-        [&](Runtime& emulated) { cuda::backend().bucketize(batch, sharding, result, emulated); });
+        [&](Runtime& emulated) { cuda::backend().bucketize(batch, bucketing, result, emulated); });
+  }
+
+  void copy_words(const std::vector<WordCopy>& copies, Runtime& runtime) const override {
+    for (const WordCopy& copy : copies) poison(copy.target, copy.count * sizeof(uint32_t));
+    run(runtime, [&](Runtime& emulated) { cuda::backend().copy_words(copies, emulated); });
+  }
+
+  void unpack_outputs(const OutputParts& parts, Runtime& runtime) const override {
+    for (const OutputSlice& slice : parts.slices) {
+      for (int64_t row = 0; row < slice.rows; ++row) {
+        poison(slice.output.at(row * slice.stride),
+               int64_t{slice.width} * size_of(slice.output.dtype));
+      }
+    }
+    run(runtime, [&](Runtime& emulated) { cuda::backend().unpack_outputs(parts, emulated); });
+  }
+
+  void pack_gradients(const OutputParts& parts, float factor, Runtime& runtime) const override {
+    for (const PartBlock& block : parts.blocks) {
+      poison(block.rows,
+             int64_t{block.parts} * parts.slices[block.slice].width * size_of(parts.index.dtype));
+    }
+    run(runtime,
+        [&](Runtime& emulated) { cuda::backend().pack_gradients(parts, factor, emulated); });
   }
 
   void apply_decay(const PendingDecay& pending, Runtime& runtime) const override {

@@ -53,10 +53,10 @@ def counting_bytes(world):
     """Yields a list with the bytes that this rank sends to others in each all-to-all."""
     sent, all_to_all = [], dist.all_to_all_single
 
-    def counted(output, data, receive_sizes, send_sizes, group):
+    def counted(output, data, receive_sizes, send_sizes, group, async_op):
         row_bytes = data.nbytes // max(len(data), 1)
         sent.append((sum(send_sizes) - send_sizes[world.rank]) * row_bytes)
-        all_to_all(output, data, receive_sizes, send_sizes, group)
+        return all_to_all(output, data, receive_sizes, send_sizes, group, async_op)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "all_to_all_single", counted)

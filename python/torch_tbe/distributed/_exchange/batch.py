@@ -1,8 +1,8 @@
-"""Checks and repairs a rank's own batch, so that only good ids travel."""
+"""Checks the arguments of a rank's own batch, and reports its bad ids."""
 
+import operator
 import re
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from ..._config import checks
 from ..._config.enums import SPARSE_TYPES, BoundsCheckMode, PoolingMode
 from ..._config.table import Table
 from ..._interop.jagged import is_keyed_jagged, read_keyed_jagged
+from ..._torch_internals import write_count
+from .._ranks import Ranks
 
 _INTEGER_TYPES = (torch.int32, torch.int64)
 _MAX_BAGS = _native.MAX_IDS - 1
@@ -24,33 +26,31 @@ class Feature(NamedTuple):
 
 
 class LocalBatch(NamedTuple):
-    """The batch of this rank, repaired."""
+    """The batch of this rank. Its shapes are checked, but not its values."""
 
     indices: Tensor
     offsets: Tensor
-    lengths: Tensor  # of every bag
     sample_weights: Tensor | None
     feature_requires_grad: Tensor | None
-    id_bounds: list[int]  # where each feature begins in indices, and where the last one ends
-    bag_bounds: list[int]  # the same in lengths
+    bag_counts: list[int]
     is_variable: bool
+    write_counts: list[int]  # of the first three, when they were read
 
-    def id_count(self, feature: int) -> int:
-        return self.id_bounds[feature + 1] - self.id_bounds[feature]
-
-    def bag_count(self, feature: int) -> int:
-        return self.bag_bounds[feature + 1] - self.bag_bounds[feature]
+    def is_same(self, other: "LocalBatch") -> bool:
+        """Whether it has the same tensors, which torch has not changed in between."""
+        return all(map(operator.is_, self[:3], other[:3])) and self[4:] == other[4:]
 
 
 class BatchReader:
     def __init__(
         self, features: Sequence[Feature], mode: BoundsCheckMode, device: torch.device
     ) -> None:
-        self._features = features
-        self._feature_rows = [feature.table.rows for feature in features]
+        self.features = features
         self._device = device
         self._mode = mode.name.removeprefix("V2_")
+        self.ignores_faults = self._mode in ("IGNORE", "NONE")
         self.fault_count = 0
+        self._ranks_that_warned: set[int] = set()
 
     def read(
         self,
@@ -69,36 +69,23 @@ class BatchReader:
         if isinstance(feature_requires_grad, Tensor):
             feature_requires_grad = feature_requires_grad.to(self._device, torch.bool)
         if feature_requires_grad is not None:
-            count = len(self._features)
+            count = len(self.features)
             self._require("feature_requires_grad", feature_requires_grad, [torch.bool], count)
-        bag_counts = self._bag_counts(len(offsets), sizes)
-        repaired = _ops.repair_batch(
-            indices,
-            offsets,
-            feature_rows=self._feature_rows,
-            batch_sizes=bag_counts,
-            report_faults=self._mode not in ("IGNORE", "NONE"),
-        )
-        if repaired.fault_count > 0:
-            self._report(repaired.fault_count, repaired.first_fault)
-        bag_bounds = [0, *accumulate(bag_counts)]
+        tensors = indices, offsets, sample_weights
         return LocalBatch(
-            repaired.indices,
-            repaired.offsets,
-            repaired.offsets.diff(),
-            sample_weights,
+            *tensors,
             feature_requires_grad,
-            repaired.offsets[bag_bounds].tolist(),
-            bag_bounds,
+            self._bag_counts(len(offsets), sizes),
             sizes is not None,
+            [write_count(each) for each in tensors if each is not None],
         )
 
     def _unpack(self, jagged: Any, sample_weights: Tensor | None, sizes: Any) -> tuple[Any, ...]:
-        names = [feature.name for feature in self._features]
+        names = [feature.name for feature in self.features]
         if list(jagged.keys()) != names:
             raise ValueError(f"the keys are {list(jagged.keys())}, but the features are {names}")
         if jagged.inverse_indices_or_none() is not None:
-            if any(feature.table.pooling == PoolingMode.NONE for feature in self._features):
+            if any(feature.table.pooling == PoolingMode.NONE for feature in self.features):
                 raise ValueError("inverse_indices is not supported with a sequence table")
             if any(len(per_rank) != 1 for per_rank in jagged.stride_per_key_per_rank()):
                 raise ValueError("inverse_indices needs one stride per key: that of this rank")
@@ -125,7 +112,7 @@ class BatchReader:
             raise ValueError(f"{name} has {len(tensor)} entries, but needs {length}")
 
     def _bag_counts(self, offset_count: int, sizes: Sequence[int] | None) -> list[int]:
-        features = len(self._features)
+        features = len(self.features)
         if sizes is None:
             if offset_count == 0 or (offset_count - 1) % features:
                 raise ValueError(
@@ -142,17 +129,34 @@ class BatchReader:
             )
         return counts
 
-    def _report(self, count: int, first_fault: str) -> None:
+    def report(self, batch: LocalBatch, faults: list[int], ranks: Ranks) -> None:
+        """``faults`` has a count for each rank. Raises on all, or warns of a rank's first."""
+        if self.ignores_faults:
+            return
+        new = {rank for rank, count in enumerate(faults) if count} - self._ranks_that_warned
+        if new:
+            with ranks.together():  # a filter can make a warning raise
+                if ranks.rank in new:
+                    self._report_first(batch)
+        self._ranks_that_warned |= new
+        self.fault_count += faults[ranks.rank]
+
+    def _report_first(self, batch: LocalBatch) -> None:
         def with_names(numbers: re.Match[str]) -> str:
-            name, table = self._features[int(numbers[1])]
+            name, table = self.features[int(numbers[1])]
             return f"(feature {name!r}, table {table.name!r})"
 
-        text = re.sub(r"\(feature (\d+), table \d+\)", with_names, first_fault)
+        repaired = _ops.repair_batch(
+            batch.indices,
+            batch.offsets,
+            feature_rows=[feature.table.rows for feature in self.features],
+            batch_sizes=batch.bag_counts,
+            report_faults=True,
+        )
+        text = re.sub(r"\(feature (\d+), table \d+\)", with_names, repaired.first_fault)
         if self._mode != "WARNING":
             raise ValueError(text)
-        self.fault_count += count
-        if self.fault_count == count:
-            checks.warn(
-                f"{text}. Bad indices read and train row 0, and bad offsets are clamped; further "
-                "cases are only counted, in bounds_check_warning."
-            )
+        checks.warn(
+            f"{text}. Bad indices read and train row 0, and bad offsets are clamped; further "
+            "cases are only counted, in bounds_check_warning."
+        )

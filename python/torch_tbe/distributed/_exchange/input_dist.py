@@ -1,81 +1,73 @@
 """The input dist: sends a batch's ids to the ranks that hold their rows."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from ..._ops import exchange
 from .batch import LocalBatch
-from .bucketizer import Bucketizer
-from .row_bucketizers import bucketize_by_rows
-from .sharding import Sharding
-
-
-class ReceivedBatch(NamedTuple):
-    """The bags that this rank is to sum: rank after rank, and in each feature after feature."""
-
-    bag_counts: Tensor  # [ranks, the group's features], on the host
-    ids: Tensor
-    offsets: Tensor
-    sample_weights: Tensor | None
-    output_sizes: list[int]  # the elements of the sums that go back to each rank
-    is_for_replicas: bool
+from .blocks import Blocks
+from .header import Header
+from .routes import Routes
 
 
 class InputDist:
-    """Of one batch under one sharding. Making it needs no other rank.
+    """Of one batch. Making it needs no other rank; ``send`` and ``receive`` follow, in order."""
 
-    ``counts`` has a row for each rank: the bags that it will get per feature, and then the ids.
-    """
-
-    def __init__(self, sharding: Sharding, batch: LocalBatch) -> None:
-        self.sharding = sharding
-        self.bucketizers = [
-            (bucketize_by_rows if run.splits_rows else Bucketizer)(run, batch, sharding.id_type)
-            for run in sharding.runs
-        ]
-        # For each rank, the bucketizers that have a shard there, and which shard.
-        shards: list[list[tuple[Bucketizer, int]]] = [[] for _ in range(sharding.ranks.size)]
-        counts = [[0] * (sharding.feature_count + 1) for _ in shards]
-        for bucketizer in self.bucketizers:
-            for shard, rank in enumerate(bucketizer.run.ranks):
-                shards[rank].append((bucketizer, shard))
-                counts[rank][bucketizer.run.in_group] = bucketizer.buckets[shard].bag_counts
-                counts[rank][-1] += len(bucketizer.buckets[shard].ids)
-        self.counts = torch.tensor(counts, device="cpu")
-        self._order = [pair for of_rank in shards for pair in of_rank]  # within a message
-        self._ids_sent = [row[-1] for row in counts]
-        buckets = [[each.buckets[shard] for each, shard in of_rank] for of_rank in shards]
-        self.output_sizes = [sum(each.output_size for each in of_rank) for of_rank in buckets]
-        self._message = torch.cat(
-            [t for own in buckets for t in [*(b.lengths for b in own), *(b.ids for b in own)]]
+    def __init__(self, routes: Routes, batch: LocalBatch) -> None:
+        self.routes, self.batch = routes, batch
+        weights = batch.sample_weights
+        self.buckets = exchange.bucketize(
+            routes.features,
+            batch.indices,
+            batch.offsets,
+            weights=None if weights is None else weights.detach().float().contiguous(),
+            bag_counts=batch.bag_counts,
+            id_type=routes.id_type,
+            gives_places=weights is not None,
         )
 
-    def split(self, message: Tensor, per_id: bool = False) -> dict[Bucketizer, list[Tensor]]:
-        """Each bucketizer's blocks, shard by shard, of a message of sums or of a value per id."""
-        buckets = [bucketizer.buckets[shard] for bucketizer, shard in self._order]
-        sizes = [len(bucket.ids) if per_id else bucket.output_size for bucket in buckets]
-        blocks = dict(zip(self._order, message.split_with_sizes(sizes), strict=True))
-        return {b: [blocks[b, shard] for shard in range(len(b.buckets))] for b in self.bucketizers}
+    def send(self, header: Header) -> None:
+        """Starts the exchange, and does not wait for it."""
+        routes, buckets = self.routes, self.buckets
+        self.header, self.is_weighted = header, bool(header.of_any.is_weighted)
+        self.routed = exchange.RoutedBatch(
+            routes.features, routes.routes, routes.world, header.bucket_sizes
+        )
+        weights = buckets.weights if self.is_weighted else None
+        if weights is not None and self.batch.sample_weights is None:
+            weights = weights.new_ones(len(buckets.ids))
+        self._arguments = self.routed, header.received, buckets, weights
+        message, sent, received = exchange.pack_ids(*self._arguments)
+        self.transfer = routes.ranks.start_exchange(message, sent, received)
 
-    def forward(self, counts: Tensor, weights: Tensor | None) -> ReceivedBatch:
-        """``counts`` has the row that each rank had for this one."""
-        sharding, ranks, bag_counts = self.sharding, self.sharding.ranks, counts[:, :-1]
-        self._ids_received = counts[:, -1].tolist()
-        sizes = torch.stack([bag_counts.sum(1), counts[:, -1]], 1)
-        message = ranks.exchange(self._message, self.counts.sum(1).tolist(), sizes.sum(1).tolist())
-        del self._message
-        pieces = message.split_with_sizes(sizes.flatten().tolist())
-        offsets = torch.cat([message.new_zeros(1), *pieces[0::2]]).cumsum(0)
-        if weights is not None:
-            shares = {each: each.divide_per_id(weights[each.id_span]) for each in self.bucketizers}
-            weights = torch.cat([shares[bucketizer][shard] for bucketizer, shard in self._order])
-            weights = ranks.exchange(weights, self._ids_sent, self._ids_received)
-        ids, output_sizes = torch.cat(pieces[1::2]), (bag_counts @ sharding.widths).tolist()
-        return ReceivedBatch(bag_counts, ids, offsets, weights, output_sizes, sharding.of_replicas)
+    def receive(self) -> list[exchange.ReceivedBatch]:
+        """The batch of each of this rank's lookups."""
+        batches, self.traffic = exchange.unpack_ids(*self._arguments, self.transfer.wait())
+        del self.transfer
+        return batches
 
-    def backward(self, gradient: Tensor, result: Tensor) -> None:
-        """Sends back the gradient of the received weights, and fills its part of ``result``."""
-        returned = self.sharding.ranks.exchange(gradient, self._ids_received, self._ids_sent)
-        for bucketizer, shares in self.split(returned, per_id=True).items():
-            result[bucketizer.id_span] = bucketizer.join_per_id(shares)
+    def return_gradients(
+        self, of_received: Sequence[Tensor], feature_requires_grad: Tensor | None
+    ) -> Tensor | None:
+        """From the gradient of each lookup's per-sample weights, that of this batch's, if any."""
+        ranks, traffic = self.routes.ranks, self.traffic
+        sent, received = (Blocks(s, ranks.rank) for s in (traffic.ids_received, traffic.ids_sent))
+        pairs = zip(of_received, traffic.ids_received, strict=True)
+        blocks = [gradient.split_with_sizes(sizes) for gradient, sizes in pairs]
+        message = ranks.exchange(sent.join(blocks), sent.per_rank, received.per_rank)
+        if self.batch.sample_weights is None:
+            return None
+        own = [of_lookup[ranks.rank] for of_lookup in blocks]
+        source = exchange.BlockPlaces(message, own, received.starts([0] * len(own)))
+        ids = len(self.buckets.ids)
+        by_shard = message.new_zeros(self.routes.most_column_shards, ids + 1)
+        exchange.unpack_weight_gradients(self.routed, source, by_shard)
+        result = by_shard.sum(0).index_select(0, self.buckets.places)
+        if feature_requires_grad is None:
+            return result
+        ends = self.buckets.offsets[ranks.upload([*accumulate(self.batch.bag_counts)][:-1])]
+        features = torch.searchsorted(ends, torch.arange(ids, device=ends.device), right=True)
+        return result.where(feature_requires_grad[features], 0)

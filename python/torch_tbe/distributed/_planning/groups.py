@@ -56,15 +56,12 @@ class Group:
         spelled_out = {"config": (config.arguments, config.states), "learning_rate": rate}
         return repr(vars(self.options) | spelled_out)
 
-    def options_of_shards(self, world_size: int) -> Options:
-        """Shards only sum good ids, in FP32: the rank that owns a batch checks, clips and casts.
-
-        Each rank's bags of each feature are a feature of their own, so nothing needs reordering.
-        """
+    def options_of_shards(self) -> Options:
+        """Shards only sum good ids: the rank that owns a batch checks, clips and casts."""
         features = [t for t, table in enumerate(self.tables) for _ in features_of(table)]
         return replace(
             self.options,
-            feature_table_map=features * world_size,
+            feature_table_map=features,
             table_names=self.names,
             output_dtype=torch.float32,
             bounds_check_mode=BoundsCheckMode.IGNORE,

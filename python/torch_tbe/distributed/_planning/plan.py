@@ -1,29 +1,13 @@
 """Where every table lies, and what that costs each rank."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from ..._config.checks import format_bytes
-from ..._config.table import Table, features_of
+from .costs import LOOKUPS, Costs, RankLoad
 from .groups import Group
-from .placements import ColumnWise, Placement, RowWise, boxes, holders, read_placement
+from .placements import ColumnWise, Placement, RowWise, holders, read_placement
 
-
-class Load(NamedTuple):
-    memory: int  # bytes of weights and states
-    lookups: float  # elements read when every rank sends one sample
-
-
-def loads(table: Table, group: Group, placement: Placement, world_size: int) -> dict[int, Load]:
-    """What a table costs each rank that holds a part of it."""
-    ranks = holders(placement, world_size)
-    lookups = len(features_of(table)) * table.pooling_factor * table.dim * world_size / len(ranks)
-    if group.on_ssd:
-        return dict.fromkeys(ranks, Load(0, lookups))
-    return {
-        rank: Load(len(box.rows) * group.row_bytes(len(box.columns)), lookups)
-        for rank, box in boxes(table, placement, world_size).items()
-    }
+_MOST_RANKS_LISTED = 8
 
 
 def read_plan(plan: object, groups: Sequence[Group], world_size: int) -> dict[str, Placement]:
@@ -47,12 +31,9 @@ class ShardingPlan(Mapping[str, Placement]):
         {'user': TableWise(rank=0), 'item': TableWise(rank=1)}
     """
 
-    def __init__(
-        self, placements: Mapping[str, Placement], groups: Sequence[Group], world_size: int
-    ) -> None:
+    def __init__(self, placements: Mapping[str, Placement], costs: Costs) -> None:
         self._placements = dict(placements)
-        self._tables = {table.name: (table, group) for group in groups for table in group.tables}
-        self._world_size = world_size
+        self._costs = costs
 
     def __getitem__(self, name: str) -> Placement:
         return self._placements[name]
@@ -66,31 +47,38 @@ class ShardingPlan(Mapping[str, Placement]):
     def __repr__(self) -> str:
         return f"ShardingPlan({self._placements})"
 
+    def loads(self) -> list[RankLoad]:
+        """What it asks of each rank."""
+        costs = self._costs
+        total = sum((costs.of(*each) for each in self.items()), costs.nothing())
+        total += sum(costs.of_store(group) for group in costs.groups if group.on_ssd)
+        return [RankLoad(*map(int, row)) for row in total.ceil().tolist()]
+
     def __str__(self) -> str:
-        memory, lookups = [0] * self._world_size, [0.0] * self._world_size
-        tables = [["table", "rows", "dim", "sharding", "ranks", "memory"]]
-        for name, placement in self._placements.items():
-            table, group = self._tables[name]
-            per_rank = loads(table, group, placement, self._world_size)
-            for rank, load in per_rank.items():
-                memory[rank] += load.memory
-                lookups[rank] += load.lookups
-            total = sum(load.memory for load in per_rank.values())
-            size = "on SSD" if group.on_ssd else format_bytes(total)
-            kind = type(placement).__name__
-            tables.append([name, f"{table.rows:,}", str(table.dim), kind, self._ranks(name), size])
-        ranks = [["rank", "memory", "lookups"]] + [
-            [str(rank), format_bytes(memory[rank]), f"{lookups[rank] / (sum(lookups) or 1):.0%}"]
-            for rank in range(self._world_size)
-        ]
+        tables = [["table", "rows", "dim", "sharding", "ranks", "bytes"]]
+        for name, placement in self.items():
+            table, _ = self._costs.tables[name]
+            size = format_bytes(int(self._costs.of(name, placement)[:, :LOOKUPS].sum()))
+            where = [type(placement).__name__, self._ranks(placement)]
+            shape = [f"{table.rows:,}", str(table.dim)]
+            tables.append([name, *shape, *where, size if name in self._costs.rows else "unknown"])
+        loads = self.loads()
+        lookups = sum(load.lookups for load in loads) or 1
+        traffic = f"sends per {self._costs.batch_size:,} samples"
+        ranks = [["rank", "device", "host", "ssd", "lookups", traffic]]
+        for rank, load in enumerate(loads):
+            share, sent = f"{100 * load.lookups / lookups:.3g}%", format_bytes(load.traffic)
+            ranks.append([str(rank), *map(format_bytes, load[:LOOKUPS]), share, sent])
         return f"{_align(tables)}\n\n{_align(ranks)}"
 
-    def _ranks(self, name: str) -> str:
-        placement = self._placements[name]
-        ranks = list(holders(placement, self._world_size))
+    def _ranks(self, placement: Placement) -> str:
+        size = self._costs.world_size
+        ranks = list(holders(placement, size))
         is_spread = len(ranks) > 1 or isinstance(placement, RowWise | ColumnWise)
-        is_all = is_spread and ranks == list(range(self._world_size))
-        return "all" if is_all else ",".join(map(str, ranks))
+        if is_spread and ranks == list(range(size)):
+            return "all"
+        is_short = len(ranks) <= _MOST_RANKS_LISTED
+        return ",".join(map(str, ranks)) if is_short else f"{len(ranks)} of {size}"
 
 
 def _align(rows: list[list[str]]) -> str:

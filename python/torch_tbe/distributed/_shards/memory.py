@@ -15,7 +15,6 @@ from ..._ops import RowGradients
 from ..._storage.clock import Clock
 from ..._storage.module_tensors import ModuleTensors
 from ..._tables.gradient import OutputGradient, merge
-from ..._tables.lookup import Lookup
 from ..._tables.table_set import TableSet
 from ..._torch_internals import uncompiled
 from .._planning.groups import Group
@@ -40,7 +39,7 @@ _ELEMENTS_PER_SEED = 1 << 18  # changing it changes every table's initial values
 
 class MemoryShards(Shards):
     def __init__(self, group: Group, placements: list[Placement], ranks: Ranks, seed: int) -> None:
-        options = group.options_of_shards(ranks.size)
+        options = group.options_of_shards()
         clock = Clock(ModuleTensors({}, {}), options.learning_rate, ranks.device)
         clock.seed.fill_(seed)
         own = [_own_box(*pair, ranks) for pair in zip(group.tables, placements, strict=True)]
@@ -68,26 +67,26 @@ class MemoryShards(Shards):
         self.table_set.clock.start_at(learning_rate)
         self.table_set.describe()
 
-    def _choose_features(self, lookup: Lookup, bag_counts: Tensor) -> tuple[Lookup, list[int]]:
-        """Leaves out those without bags, which on many ranks are most."""
-        used = bag_counts.nonzero()[:, 0]
-        if len(used) == 0:  # the ops need a feature, and an update must still count
-            used = used.new_zeros(1)
-        layout = lookup.layout.with_features(lookup.layout.feature_tables[used])
-        return lookup._replace(layout=layout), bag_counts[used].tolist()
+    def defer_update(self, gradient: OutputGradient, of_replicas: bool) -> None:
+        if self.pending is None and not of_replicas:
+            super().defer_update(gradient, of_replicas)
+        else:
+            self.table_set.updater.defer(gradient, of_replicas, self._train)
 
-    def _train(self, of_replicas: bool, gradients: list[OutputGradient]) -> None:
+    def _train(self, gradients: list[OutputGradient]) -> None:
+        """For unfused tables, and for replicas."""
         updater, gradient = self.table_set.updater, merge(gradients)
         if (layout := updater.still_trainable(gradient.lookup.layout)) is None:
             return
-        gradient = gradient._replace(lookup=gradient.lookup._replace(layout=layout))
-        if of_replicas:
-            gradient = self._gradient_of_all_ranks(gradient)
-        if self.pending is None:
-            updater.update([gradient])
-        else:
+        lookup, replicas = gradient.lookup._replace(layout=layout), self._replicated_tables()
+        if self.pending is not None:
             weights = self.storage.arrays(self.group.options.weights)
-            self.pending.add(weights, self._by_row(gradient), self._replicated_tables())
+            self.pending.add(weights, self._by_row(gradient._replace(lookup=lookup)), replicas)
+            return
+        if len(replicas) < len(self.placements):
+            # The update of the group's other tables follows, and that one counts the step.
+            lookup = lookup._replace(step=lookup.step.clone())
+        updater.update([gradient._replace(lookup=lookup)])
 
     def _by_row(self, gradient: OutputGradient) -> RowGradients:
         """A merged gradient may list the tables a second time, as frozen ones without rows."""
@@ -96,21 +95,6 @@ class MemoryShards(Shards):
 
     def _replicated_tables(self) -> set[int]:
         return {table for table, at in enumerate(self.placements) if isinstance(at, Replicated)}
-
-    def _gradient_of_all_ranks(self, gradient: OutputGradient) -> OutputGradient:
-        """Every rank adds all ranks' sums in the same order, so replicas stay equal to the bit."""
-        own, lookup, ranks = self._by_row(gradient), gradient.lookup, self.ranks
-        counts = ranks.gather_counts(own.counts)
-        dims = counts.new_tensor([spec.dim for spec in self.storage.specs])
-        sums = RowGradients(
-            ranks.gather(own.rows, counts.sum(1).tolist()),
-            ranks.gather(own.values, (counts @ dims).tolist()),
-            counts.flatten().tolist(),
-        )
-        if len(self._replicated_tables()) < len(dims):
-            # The update of the group's other tables follows, and that one counts the step.
-            lookup = lookup._replace(step=lookup.step.clone())
-        return OutputGradient.of_rows(lookup, list(range(len(dims))) * ranks.size, sums)
 
     def has_gradient(self) -> bool:
         """On any rank."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._config.specs import TableSpec
 from ..._interrupts import check_for_interrupt
 from ..._tables.transaction import Transaction
-from .._planning.placements import Box, Placement, Replicated, boxes, overlap, within
+from .._planning.placements import Box, Placement, boxes, overlap, within
 from .._ranks import DeferredErrors, Ranks
 from .._values import merge_column_shards
 from .memory import MemoryShards
@@ -32,20 +32,28 @@ class _Transfer(NamedTuple):
         return len(self.rows) * self.table.shards.group.row_bytes(len(self.columns))
 
 
+class OldShards(NamedTuple):
+    """Where a table's rows come from."""
+
+    boxes: dict[int, Box]  # of each rank that has some
+    tensors: list[Tensor]  # this rank's, for each quantity
+
+
 class TableMove:
-    def __init__(self, shards: MemoryShards, table: int, placement: Placement) -> None:
-        config, size = shards.group.tables[table], shards.ranks.size
+    def __init__(
+        self, shards: MemoryShards, table: int, placement: Placement, old: OldShards
+    ) -> None:
+        config, ranks = shards.group.tables[table], shards.ranks
         self.shards, self.position = shards, table
-        self._was_replicated = isinstance(shards.placements[table], Replicated)
-        self._old_boxes = boxes(config, shards.placements[table], size)
-        self._new_boxes = boxes(config, placement, size)
-        self._old, self._new = shards.box(table), shards.box(table, placement)
+        self._old_boxes, self._old_tensors = old
+        self._was_replicated = len(set(old.boxes.values())) < len(old.boxes)
+        self._new_boxes = boxes(config, placement, ranks.size)
+        self._old = old.boxes.get(ranks.rank, Box(range(0), range(config.dim)))
+        self._new = shards.box(table, placement)
         self.stays = self._old == self._new
         storage, spec = shards.storage, TableSpec(len(self._new.rows), len(self._new.columns))
         self.tensors = (
-            storage.tensors[table]
-            if self.stays
-            else storage.allocate(table, spec, storage.quantities)
+            old.tensors if self.stays else storage.allocate(table, spec, storage.quantities)
         )
         # A per-row state arrives once from each old shard whose columns this one takes.
         taken = [overlap(box.columns, self._new.columns) for box in self._old_boxes.values()]
@@ -72,7 +80,7 @@ class TableMove:
         """The transfer's matrix of each quantity, in the old shard."""
         rows = within(transfer.rows, self._old.rows)
         columns = within(transfer.columns, self._old.columns)
-        old = self.shards.storage.tensors[self.position]
+        old = self._old_tensors
         return [each[rows, columns] if each.dim() == 2 else each[rows, None] for each in old]
 
     def targets(self, transfer: _Transfer) -> list[Tensor]:
@@ -92,20 +100,8 @@ class TableMove:
 class MemoryMove:
     """Making one allocates all that the move needs, and involves no other rank."""
 
-    def __init__(
-        self,
-        groups: Sequence[MemoryShards],
-        plan: Mapping[str, Placement],
-        ranks: Ranks,
-        piece_bytes: int,
-    ) -> None:
-        self._groups, self._plan, self._ranks = groups, plan, ranks
-        self._tables = [
-            TableMove(shards, table, plan[name])
-            for shards in groups
-            for table, name in enumerate(shards.group.names)
-            if plan[name] != shards.placements[table]
-        ]
+    def __init__(self, tables: Sequence[TableMove], ranks: Ranks, piece_bytes: int) -> None:
+        self._tables, self._ranks = tables, ranks
         transfers = [transfer for table in self._tables for transfer in table.transfers()]
         self._local = [t for t in transfers if t.source == t.target == ranks.rank]
         self._rounds = [
@@ -123,7 +119,7 @@ class MemoryMove:
             for way in (0, 1)
         )
 
-    def prepare(self, transaction: Transaction) -> None:
+    def run(self) -> None:
         """A rank that fails still takes part in every round, and then all raise."""
         errors = DeferredErrors(self._ranks)
         for leaving, arriving in self._rounds:
@@ -149,11 +145,31 @@ class MemoryMove:
             for table in self._tables:
                 table.finish()
         errors.raise_any()
-        for shards in self._groups:
-            tensors = {t.position: t.tensors for t in self._tables if t.shards is shards}
-            transaction.on_commit(
-                shards.replace, [self._plan[name] for name in shards.group.names], tensors
-            )
+
+
+def prepare_move(
+    groups: Sequence[MemoryShards],
+    plan: Mapping[str, Placement],
+    ranks: Ranks,
+    piece_bytes: int,
+    transaction: Transaction,
+) -> None:
+    def held(shards: MemoryShards, table: int) -> OldShards:
+        where = boxes(shards.group.tables[table], shards.placements[table], ranks.size)
+        return OldShards(where, shards.storage.tensors[table])
+
+    with ranks.together():
+        tables = [
+            TableMove(shards, table, plan[name], held(shards, table))
+            for shards in groups
+            for table, name in enumerate(shards.group.names)
+            if plan[name] != shards.placements[table]
+        ]
+        move = MemoryMove(tables, ranks, piece_bytes)
+    move.run()
+    for shards in groups:
+        tensors = {each.position: each.tensors for each in tables if each.shards is shards}
+        transaction.on_commit(shards.replace, [plan[name] for name in shards.group.names], tensors)
 
 
 def _packed(message: Tensor, transfers: list[list[Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -145,7 +145,7 @@ def _open(
     ranks: Ranks,
     unless_opened: contextlib.ExitStack,
 ) -> PersistentStore:
-    options, store_options = group.options_of_shards(ranks.size), group.store_options
+    options, store_options = group.options_of_shards(), group.store_options
     assert store_options is not None
     require_storable(options)
     native, commit = None, None

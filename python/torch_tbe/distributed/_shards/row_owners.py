@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ... import _ops
 from ..._config.specs import MAX_STORED_ROWS
+from ..._ops.exchange import FeatureSharding, bucketize
 from .._planning.placements import Placement, holders
 from .._ranks import Ranks
 
@@ -19,17 +19,13 @@ class RowOwners:
     def under(self, placement: Placement, ids: Tensor) -> Tensor:
         """The rank of each id."""
         ranks = holders(placement, self._ranks.size)
-        _, lengths, places = _ops.bucketize(
-            ids,
-            ids.new_tensor([0, len(ids)]),
-            feature_rows=[MAX_STORED_ROWS],
-            batch_sizes=[],
-            shards=len(ranks),
-            hashed=True,
+        feature = FeatureSharding(
+            MAX_STORED_ROWS, 1, 0, len(ranks), splits_rows=True, is_hashed=True
         )
-        return ids.new_tensor(ranks)[
-            torch.searchsorted(lengths[:, 0].cumsum(0), places, right=True)
-        ]
+        features, offsets = torch.tensor([feature], device="cpu"), ids.new_tensor([0, len(ids)])
+        buckets = bucketize(features, ids, offsets, gives_places=True)
+        ends = buckets.counts[2::2].cumsum(0)
+        return ids.new_tensor(ranks)[torch.searchsorted(ends, buckets.places.long(), right=True)]
 
     def is_own(self, table: int, ids: Tensor) -> Tensor:
         return self.under(self._placements[table], ids) == self._ranks.rank

@@ -1,18 +1,17 @@
 """What a rank holds of one group of tables, in memory or on SSD."""
 
 import abc
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._ops import Batch
+from ..._ops.exchange import ReceivedBatch
 from ..._tables.gradient import OutputGradient
 from ..._tables.lookup import Lookup
 from ..._tables.table_set import TableSet
-from .._exchange.input_dist import ReceivedBatch
 from .._planning.groups import Group
 from .._planning.placements import Placement
 from .._ranks import Ranks
@@ -49,9 +48,20 @@ class BackwardNeeds(NamedTuple):
     sample_weights_gradient: bool
 
 
-# Takes the gradient of the sums, and whether this backward pass trains the tables. Returns the
-# gradient of the per-sample weights, if that is needed.
-Backward = Callable[[Tensor, bool], Tensor | None]
+class ShardLookup(NamedTuple):
+    """One of a rank's lookups in one step, kept for its backward."""
+
+    lookup: Lookup
+    batch: Batch
+    learning_rate: Tensor | list[float]
+
+    def pool(self) -> Tensor:
+        return self.lookup.pool(self.batch)
+
+    def gradient(self, values: Tensor) -> OutputGradient:
+        return OutputGradient(
+            self.lookup.with_learning_rate(self.learning_rate), self.batch, values
+        )
 
 
 class Shards(abc.ABC):
@@ -65,54 +75,35 @@ class Shards(abc.ABC):
         self.ranks = ranks
         self.table_set = tables
 
-    def look_up(
-        self, received: ReceivedBatch, needs: BackwardNeeds, is_training: bool
-    ) -> tuple[Tensor, Backward]:
-        """The flat FP32 sums, in the order of the bags. All ranks call this, and its backward."""
+    def begin_lookup(
+        self,
+        received: ReceivedBatch,
+        output_size: int,
+        *,
+        is_weighted: bool,
+        dtype: torch.dtype,
+        needs: BackwardNeeds,
+        is_training: bool,
+    ) -> ShardLookup:
+        """Its output is the flat sums of the bags that this rank has received."""
         tables = self.table_set
         buffers = tables.clock.tensors.buffers
-        with self._failing_together():
-            lookup = tables.begin_lookup(
-                buffers,
-                buffers,
-                is_training=is_training,
-                has_backward=any(needs),
-                updates=needs.update,
-            )
-            lookup, bag_counts = self._choose_features(lookup, received.bag_counts.flatten())
-            bags = received.ids, received.offsets, received.sample_weights, bag_counts
-            batch = Batch(*bags, output_shape=[sum(received.output_sizes)])
-            rate, sums = lookup.remember_learning_rate(), lookup.pool(batch)
+        lookup = tables.begin_lookup(
+            buffers, buffers, is_training=is_training, has_backward=any(needs), updates=needs.update
+        ).with_features(received.feature_tables, dtype)
+        weights, sizes = received.weights if is_weighted else None, received.batch_sizes.tolist()
+        batch = Batch(
+            received.indices, received.offsets, weights, sizes, output_shape=[output_size]
+        )
+        return ShardLookup(lookup, batch, lookup.remember_learning_rate())
 
-        def backward(values: Tensor, trains: bool) -> Tensor | None:
-            gradient, result = OutputGradient(lookup.with_learning_rate(rate), batch, values), None
-            if needs.sample_weights_gradient:
-                with self._failing_together():
-                    result = gradient.of_sample_weights()
-            if (
-                needs.update
-                and trains
-                and (not tables.is_fused or tables.updater.accepts(gradient))
-            ):
-                with self._failing_together():
-                    gradient.fetch_rows()
-                of_replicas = received.is_for_replicas
-                tables.updater.defer(gradient, of_replicas, partial(self._train, of_replicas))
-            return result
+    def accepts(self, gradient: OutputGradient) -> bool:
+        """Whether the gradient trains anything. Raises if it would, but must not."""
+        return not self.table_set.is_fused or self.table_set.updater.accepts(gradient)
 
-        return sums, backward
-
-    def _failing_together(self) -> AbstractContextManager[None]:
-        """Goes round work that can fail on one rank alone. To agree on that costs a collective."""
-        return nullcontext()
-
-    def _choose_features(self, lookup: Lookup, bag_counts: Tensor) -> tuple[Lookup, list[int]]:
-        """``bag_counts`` has an entry for each rank and feature."""
-        return lookup, bag_counts.tolist()
-
-    def _train(self, of_replicas: bool, gradients: list[OutputGradient]) -> None:
-        """Called at the end of a backward pass."""
-        self.table_set.updater.update(gradients)
+    def defer_update(self, gradient: OutputGradient, of_replicas: bool) -> None:
+        """Has the running backward pass end by using the gradient."""
+        self.table_set.updater.defer_update(gradient)
 
     @abc.abstractmethod
     def local_shard(self, table: int) -> LocalShard | None: ...

@@ -1,6 +1,5 @@
 """A rank's shards of a group of SSD tables. Its store spans all ids, and gets only its own."""
 
-import contextlib
 import json
 from collections.abc import Iterator
 
@@ -34,9 +33,6 @@ class StoredShards(Shards):
         self.storage = StoredStorage(store, stores, self.owners.is_own if ranks.size > 1 else None)
         tables = TableSet(store.options, self.storage, store.clock)
         super().__init__(group, placements, ranks, tables)
-
-    def _failing_together(self) -> contextlib.AbstractContextManager[None]:
-        return self.ranks.together()
 
     def own_ids(self, table: int) -> Iterator[Tensor]:
         """A reshard that was cut short may have left other ranks' rows here too."""

@@ -1,7 +1,6 @@
-#include "cpu/ids.h"
+#include "cpu/repair.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "host/checked_batch.h"
 
@@ -44,34 +43,6 @@ Faults repair(const Batch& batch, bool reports_faults, const RepairedIds& result
   });
   for_each_stray(checked, [&](int64_t position) { result.indices[position] = kPaddingIndex; });
   return has_faults && reports_faults ? checked.find_faults(BoundsMode::kWarn) : Faults{};
-}
-
-// A counting sort. Between its two passes, `places` holds each id's shard.
-void bucketize(const Batch& batch, const RowSharding& sharding, const Buckets& result) {
-  host::Scratch scratch;
-  const host::CheckedBatch checked(batch, scratch);
-  const int64_t bags = batch.ids.bags();
-  std::fill_n(result.lengths, sharding.shards * bags, 0);
-  for_each_id(checked, [&](const Table& table, int64_t bag, int64_t position, int64_t index) {
-    const int32_t shard = sharding.shard_of(table, table.row_of(index));
-    result.places[position] = shard;
-    ++result.lengths[shard * bags + bag];
-  });
-
-  std::vector<int64_t> next(sharding.shards + 1);
-  for (int32_t shard = 0; shard < sharding.shards; ++shard) {
-    const int64_t* lengths = result.lengths + shard * bags;
-    next[shard + 1] = std::accumulate(lengths, lengths + bags, next[shard]);
-  }
-  for_each_id(checked, [&](const Table& table, int64_t /*bag*/, int64_t position, int64_t index) {
-    const int64_t shard = result.places[position];
-    result.places[position] = next[shard];
-    result.ids[next[shard]++] = sharding.local_id(table, table.row_of(index), shard);
-  });
-  for_each_stray(checked, [&](int64_t position) {
-    result.places[position] = next.back();
-    result.ids[next.back()++] = kPaddingIndex;
-  });
 }
 
 }  // namespace tbe::cpu
