@@ -26,7 +26,7 @@ NEEDS_CUEMBED := ':!bench/cuembed.cu'
 .NOTPARALLEL:
 .PHONY: help configure build demo test test-crashes test-large test-aarch64 sanitized-package sanitize fuzz \
 	thread-sanitize coverage planted-faults cuda-report gpu-check bench bench-gpu bench-scaling \
-	bench-ssd bench-saving bench-sharded bench-torchrec dist check-dist lint format clean
+	bench-ssd bench-saving bench-sharded bench-planner bench-torchrec dist check-dist lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
@@ -132,9 +132,14 @@ bench-saving: configure ## Time a flush and a checkpoint, with their peak memory
 	cmake --build build/dev $(PACKAGE)
 	$(PYTHON) bench/saving.py $(ARGS)
 
-bench-sharded: configure ## Time a sharded step on two ranks against the unsharded module
+bench-sharded: configure ## Time a sharded step on two ranks and on one, against the unsharded module and TorchRec
 	cmake --build build/dev $(PACKAGE)
-	.venv/bin/torchrun --standalone --nproc-per-node 2 bench/sharded.py $(ON_CPU) $(ARGS)
+	for ranks in 2 1; do \
+		.venv/bin/torchrun --standalone --nproc-per-node $$ranks bench/sharded.py $(ON_CPU) $(ARGS) || exit 1; done
+
+bench-planner: configure ## Plan 1,000 tables on up to 1,024 ranks: time, balance and traffic
+	cmake --build build/dev $(PACKAGE)
+	$(PYTHON) bench/planner.py
 
 bench-torchrec: configure ## Time a TorchRec step on two ranks, with our kernels and with FBGEMM's
 	cmake --build build/dev $(PACKAGE)

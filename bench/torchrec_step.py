@@ -12,50 +12,14 @@ import warnings
 import torch
 import torch.distributed as dist
 import torchrec
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from torchrec.distributed import DistributedModelParallel, sharding_plan
-from torchrec.distributed.embedding import EmbeddingCollectionSharder
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed import DistributedModelParallel
 
 import torch_tbe.torchrec
 from tbe_bench import devices
 from tbe_bench.markdown import markdown_table
 from tbe_bench.timing import median_seconds
+from tbe_bench.torchrec_models import as_features, make_model
 from tbe_bench.workloads import WORKLOADS, Workload
-
-META = torch.device("meta")
-FUSED_PARAMS = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01, "eps": 0.1}
-
-
-def make_model(
-    workload: Workload, pooled: bool, sharding: str, device: torch.device
-) -> DistributedModelParallel:
-    config = torchrec.EmbeddingBagConfig if pooled else torchrec.EmbeddingConfig
-    tables = [
-        config(rows, dim, name=f"t{table}", feature_names=[f"f{table}"])
-        for table, (rows, dim) in enumerate(workload.tables)
-    ]
-    if pooled:
-        collection = torchrec.EmbeddingBagCollection(tables, device=META)
-        sharder = EmbeddingBagCollectionSharder(fused_params=FUSED_PARAMS)
-    else:
-        collection = torchrec.EmbeddingCollection(tables, device=META)
-        sharder = EmbeddingCollectionSharder(fused_params=FUSED_PARAMS)
-    ranks = dist.get_world_size()
-    places = {
-        table.name: sharding_plan.row_wise(compute_kernel="fused")
-        if sharding == "row-wise"
-        else sharding_plan.table_wise(number % ranks, compute_kernel="fused")
-        for number, table in enumerate(tables)
-    }
-    plan = sharding_plan.construct_module_sharding_plan(
-        collection, places, sharder, local_size=ranks, world_size=ranks, device_type=device.type
-    )
-    torch.manual_seed(dist.get_rank())
-    return DistributedModelParallel(
-        collection, device=device, plan=ShardingPlan({"": plan}), sharders=[sharder]
-    )
 
 
 def step(model: DistributedModelParallel, features: torchrec.KeyedJaggedTensor) -> torch.Tensor:
@@ -76,11 +40,9 @@ def compare(
     share = dataclasses.replace(workload, batch=workload.batch // dist.get_world_size())
 
     def make_features() -> torchrec.KeyedJaggedTensor:
-        batch = share.random_batch(device)
-        keys = [f"f{table}" for table in range(len(share.tables))]
-        features = torchrec.KeyedJaggedTensor(keys, batch.indices, lengths=batch.offsets.diff())
+        features = as_features(share.random_batch(device))
         dist.barrier()
-        return features.sync()
+        return features
 
     features = make_features()
     for _ in range(2):  # the second output shows the first update
