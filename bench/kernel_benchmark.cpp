@@ -91,14 +91,19 @@ void sort_entries(benchmark::State& state) {
   const RadixSort sort(size, bit_width(size), kRowBits);
   std::vector<Entry> result(size);
   std::vector<Entry> spare(size);
+  std::vector<uint64_t> keys(size);
   std::mt19937_64 random;
   while (state.KeepRunningBatch(size)) {
     state.PauseTiming();
-    Entry* input = sort.input(result.data(), spare.data());
-    for (int64_t id = 0; id < size; ++id)
-      input[id] = random() % (1U << kRowBits) << bit_width(size) | id;
+    for (uint64_t& key : keys) key = random() % (1U << kRowBits);
     state.ResumeTiming();
-    sort.run(result.data(), spare.data(), host::Team());
+    sort.run(result.data(), spare.data(), host::Team(),
+             [&](int64_t begin, int64_t end, Entry* target, auto see) {
+               for (int64_t id = begin; id < end; ++id) {
+                 target[id] = keys[id] << bit_width(size) | id;
+                 see(keys[id]);
+               }
+             });
   }
 }
 

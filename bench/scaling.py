@@ -115,12 +115,16 @@ def threads() -> Iterator[Row]:
         yield f"step on 1 thread / on {available}, {workload.name}", ratio
 
     tables = ours(MULTI_HOT, CPU).module.split_embedding_weights()
-    times = {}
+
+    def draw() -> list[torch.Tensor]:
+        return limits.distinct_ids(MULTI_HOT.random_batch(CPU))
+
+    times: dict[str, float] = {}
     for count in (1, available):
         torch.set_num_threads(count)
-        times[str(len(times))] = limits.bare_seconds(
-            tables, lambda: limits.distinct_ids(MULTI_HOT.random_batch(CPU)), write=True
-        )
+        bare = limits.BareLoop(tables, True, draw)
+        seconds = median_seconds({"bare": bare.run}, bare.draw, CPU, 3)
+        times[str(len(times))] = seconds["bare"]
     yield f"bare read-modify-write on 1 thread / on {available}, multi-hot", as_ratio(times)
 
 

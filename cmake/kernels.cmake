@@ -24,13 +24,20 @@ find_package(Threads REQUIRED)
 target_link_libraries(tbe_kernels PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS tbe_kernels LIBRARY DESTINATION torch_tbe/lib)
 
+# The widest rows whose update is unrolled. Instrumented, the wide ones take minutes to compile.
+set(TBE_CPU_UNROLLED_DIM 128)
+if(TBE_SANITIZE OR TBE_COVERAGE)
+  set(TBE_CPU_UNROLLED_DIM 16)
+endif()
+
 # Compiles the CPU kernels into the object library tbe_cpu_<name>; further arguments are flags.
 function(tbe_cpu_kernels name lanes)
   add_library(tbe_cpu_${name} OBJECT ${PROJECT_SOURCE_DIR}/src/cpu/kernels.cpp)
   target_include_directories(tbe_cpu_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_compile_definitions(tbe_cpu_${name} PRIVATE TBE_CPU_TARGET=${name} TBE_CPU_LANES=${lanes})
+  target_compile_definitions(tbe_cpu_${name} PRIVATE
+    TBE_CPU_TARGET=${name} TBE_CPU_LANES=${lanes} TBE_CPU_UNROLLED_DIM=${TBE_CPU_UNROLLED_DIM})
   # The loops are vectorised by hand; -O3 would only unroll and copy them.
-  target_compile_options(tbe_cpu_${name} PRIVATE $<$<CONFIG:Release>:-O2> -ffp-contract=fast ${ARGN})
+  target_compile_options(tbe_cpu_${name} PRIVATE $<$<CONFIG:Release>:-O2> -ffp-contract=fast -fno-math-errno ${ARGN})
 endfunction()
 
 set(TBE_CPU_ISAS baseline)

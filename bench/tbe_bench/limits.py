@@ -1,6 +1,7 @@
 """How fast this machine can merely touch the rows that a batch needs."""
 
 import ctypes
+import statistics
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -13,8 +14,11 @@ import torch_tbe
 from .timing import seconds_of
 from .workloads import Batch, Workload
 
-# The limit is the best of these prefetch distances.
-_ROWS_AHEAD = (8, 16, 32, 64)
+# Ways to prefetch: how many cache lines ahead, and whether into the first level or the second.
+_WAYS = [(lines, first_level) for lines in (64, 128, 256) for first_level in (False, True)]
+_TRIALS = 3
+
+Rows = tuple[Tensor, list[Tensor]]  # a description of each table's, and the ids that it points to
 
 
 def row_bytes(workload: Workload, table_ids: list[Tensor]) -> int:
@@ -31,29 +35,39 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(str(Path(torch_tbe.__file__).parent / "lib" / "libtbe_memory_limits.so"))
 
 
-def _touch(rows: tuple[Tensor, Tensor], ahead: int, write: bool) -> None:
-    addresses, sizes = (ctypes.c_void_p(tensor.data_ptr()) for tensor in rows)
-    count = ctypes.c_int64(len(rows[0]))
-    _library().tbe_touch_rows(addresses, sizes, count, ahead, torch.get_num_threads(), write)
+class BareLoop:
+    """Reads the rows of some ids or, if ``writes``, reads and writes them.
 
+    It prefetches in the way that is fastest on the ids that ``draw`` gives.
+    """
 
-def bare_seconds(tables: list[Tensor], ids: Callable[[], list[Tensor]], write: bool) -> float:
-    """The time to read, or to read and write, the rows that ``ids`` draws afresh each time."""
+    def __init__(
+        self, tables: list[Tensor], writes: bool, draw: Callable[[], list[Tensor]]
+    ) -> None:
+        self._tables, self._writes, self._draw = tables, writes, draw
+        calls = {str(way): partial(self._touch, *way) for way in _WAYS}
+        times: dict[str, list[float]] = {name: [] for name in calls}
+        for _ in range(_TRIALS):
+            inputs = [self.draw() for _ in calls]  # each way finds its rows uncached
+            for (name, call), rows in zip(calls.items(), inputs, strict=True):
+                times[name].append(seconds_of(call, rows, torch.device("cpu")))
+        self.run = calls[min(times, key=lambda name: statistics.median(times[name]))]
 
-    def rows() -> tuple[Tensor, Tensor]:
-        addresses, sizes = [], []
-        for table, each in zip(tables, ids(), strict=True):
-            width = table.shape[1] * table.itemsize
-            addresses.append(table.data_ptr() + each * width)
-            sizes.append(torch.full_like(each, width, dtype=torch.int32))
-        return torch.cat(addresses), torch.cat(sizes)
+    def draw(self) -> Rows:
+        return self.prepare(self._draw())
 
-    def median(ahead: int) -> float:
-        call = partial(_touch, ahead=ahead, write=write)
-        inputs = [rows() for _ in range(5)]
-        return sorted(seconds_of(call, each, torch.device("cpu")) for each in inputs)[2]
+    def prepare(self, ids: list[Tensor]) -> Rows:
+        """What ``run`` takes."""
+        described = [
+            [table.data_ptr(), table.shape[1] * table.itemsize, own.data_ptr(), len(own)]
+            for table, own in zip(self._tables, ids, strict=True)
+        ]
+        return torch.tensor(described), ids
 
-    return min(map(median, _ROWS_AHEAD))
+    def _touch(self, lines_ahead: int, into_first_level: bool, rows: Rows) -> None:
+        tables = ctypes.c_void_p(rows[0].data_ptr()), len(rows[0])
+        way = lines_ahead, into_first_level, torch.get_num_threads()
+        _library().tbe_touch_rows(*tables, self._writes, *way)
 
 
 @cache

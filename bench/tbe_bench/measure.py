@@ -1,5 +1,7 @@
 """One workload, timed for ours and each peer."""
 
+import statistics
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch_tbe
 
 from . import engines, limits
 from .engines import Engine
-from .timing import median_seconds
+from .timing import median_seconds, seconds_of
 from .workloads import Workload
 
 OURS = "torch-tbe"
@@ -43,7 +45,7 @@ def measure(
     return {
         "workload": workload.name,
         "forward": median_seconds(forwards, draw, device, 2 * rounds, per_turn),
-        **_limits(workload, ours, device),
+        **_limits(workload, ours, gradient, 2 * rounds, per_turn),
         "step": median_seconds(steps, draw, device, rounds, per_turn),
         "unavailable": unavailable,
     }
@@ -67,20 +69,44 @@ def require_agreement(
                 raise SystemExit(f"{workload.name}: {name} differs by {error:.2g} {when} a step")
 
 
-def _limits(workload: Workload, ours: engines.TableBatched, device: torch.device) -> dict[str, Any]:
-    """Useful bytes are the rows read in forward, and the distinct rows read and written after."""
-    batch = workload.random_batch(device)
+def _limits(
+    workload: Workload,
+    ours: engines.TableBatched,
+    gradient: torch.Tensor,
+    rounds: int,
+    per_turn: int,
+) -> dict[str, Any]:
+    """Times our forward and backward, in turns with the least that each must do.
+
+    Useful bytes are the rows read in forward, and the distinct rows read and written after.
+    """
+    device = gradient.device
+    draw = partial(workload.random_batch, device)
+    batch = draw()
     useful = {
         "gather": limits.row_bytes(workload, batch.table_ids),
         "update": 2 * limits.row_bytes(workload, limits.distinct_ids(batch)),
     }
+    times: dict[str, list[float]] = defaultdict(list)
     if device.type == "cuda":
-        seconds = {name: size / limits.copy_bandwidth(device) for name, size in useful.items()}
+        times |= {name: [size / limits.copy_bandwidth(device)] for name, size in useful.items()}
     else:
-        bare = partial(limits.bare_seconds, ours.module.split_embedding_weights())
-        draw = partial(workload.random_batch, device)
-        seconds = {
-            "gather": bare(lambda: draw().table_ids, write=False),
-            "update": bare(lambda: limits.distinct_ids(draw()), write=True),
-        }
-    return {"useful_bytes": useful, "limit": seconds}
+        tables = ours.module.split_embedding_weights()
+        gather = limits.BareLoop(tables, False, lambda: draw().table_ids)
+        update = limits.BareLoop(tables, True, lambda: limits.distinct_ids(draw()))
+    outputs: list[torch.Tensor] = []
+    for _ in range(rounds):
+        for batch in [draw() for _ in range(per_turn)]:
+            times["forward"].append(
+                seconds_of(lambda b: outputs.append(ours.lookup(b)), batch, device)
+            )
+            times["backward"].append(
+                seconds_of(lambda g: ours.backward(outputs.pop(), g), gradient, device)
+            )
+        batches = [draw() for _ in range(0 if device.type == "cuda" else per_turn)]
+        for read, written in [
+            (gather.prepare(b.table_ids), update.prepare(limits.distinct_ids(b))) for b in batches
+        ]:
+            times["gather"].append(seconds_of(gather.run, read, device))
+            times["update"].append(seconds_of(update.run, written, device))
+    return {"useful_bytes": useful, "limit": {n: statistics.median(t) for n, t in times.items()}}

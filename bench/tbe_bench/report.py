@@ -45,12 +45,10 @@ def _times(value: float | None) -> str:
 
 
 def limit_table(results: list[Result]) -> str:
-    """Backward's time is the step's less the forward's."""
     rows = []
     for result in results:
-        forward, step = (result[phase][OURS] for phase in ("forward", "step"))
-        limit = result["limit"]
-        shares = limit["gather"] / forward, limit["update"] / (step - forward)
+        times = result["limit"]
+        shares = times["gather"] / times["forward"], times["update"] / times["backward"]
         rows.append([result["workload"], *(f"{share:.0%}" for share in shares)])
     return markdown_table(["share of the limit", "forward", "backward"], rows)
 

@@ -91,8 +91,9 @@ class Schedule {
     order_.resize(gradients_.size());
     std::iota(order_.begin(), order_.end(), 0);
     if (team_.size() == 1) return;
+    // Of equal tables the last comes first: the rows that forward read last may still be cached.
     std::sort(order_.begin(), order_.end(), [&](size_t a, size_t b) {
-      return std::pair(-gradients_[a].cost(), a) < std::pair(-gradients_[b].cost(), b);
+      return std::pair(gradients_[a].cost(), a) > std::pair(gradients_[b].cost(), b);
     });
     std::vector<int64_t> loads(team_.size());
     int64_t shared_time = 0;

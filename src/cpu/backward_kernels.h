@@ -1,4 +1,4 @@
-// The kernels that sum each distinct row's gradient and hand it to a sink.
+// The kernels that pack a gradient, and those that hand each distinct row's sum to a sink.
 #pragma once
 
 #include <new>
@@ -7,7 +7,7 @@
 #include "core/rules.h"
 #include "core/size_limits.h"
 #include "cpu/lanes.h"
-#include "cpu/sum_rows.h"
+#include "cpu/runs.h"
 #include "cpu/tuning.h"
 #include "host/prefetch.h"
 
@@ -41,202 +41,143 @@ static void pack(const PackTask& task) {
   });
 }
 
-template <bool kWeighted>
-class EntryRows {
+// Asks for all that an update reads of a row. kVectors is as for LanesOf.
+template <class Rule, class Weight, int kVectors>
+class RowPrefetcher {
  public:
-  using Element = float;
-  static constexpr bool kScaled = kWeighted;
-
-  // Entries up to `size` may be read to prefetch.
-  TBE_INLINE EntryRows(const GradientRows& gradients, const Entry* entries, int64_t size)
-      : gradients_(gradients),
-        entries_(entries),
-        prefetch_end_(gradients.likely_cached ? 0 : size - kAhead) {}
-
-  [[nodiscard]] TBE_INLINE const float* row(int64_t i) const {
-    const Entry source = entries_[i] & source_mask_;
-    const Entry index = kWeighted ? gradients_.weighted[source].gradient_row : source;
-    return gradients_.base + static_cast<int64_t>(index) * gradients_.stride;
+  TBE_INLINE RowPrefetcher(const Table& table, bool decays)
+      : table_(table), decays_(decays), is_aligned_(table.weights.aligned_to(host::kCacheLine)) {
+    int bytes = table.dim * int{sizeof(Weight)};
+    for_each_state<Rule>([&](auto index, auto per_element) TBE_LAMBDA {
+      bytes += per_element ? table.dim * size_of(table.states[index].dtype) : host::kCacheLine;
+      is_aligned_ &= !per_element || table.states[index].aligned_to(host::kCacheLine);
+    });
+    ahead_ = rows_ahead(kLinesAheadBackward, bytes);
   }
 
-  [[nodiscard]] TBE_INLINE float scale(int64_t i) const {
-    return gradients_.weighted[entries_[i] & source_mask_].weight;
+  [[nodiscard]] TBE_INLINE int ahead() const { return ahead_; }
+
+  TBE_INLINE void from_memory(int64_t row) const {
+    elements<host::CacheLevel::kSecond>(row);
+    for_each_state<Rule>([&](auto index, auto per_element) TBE_LAMBDA {
+      if constexpr (!per_element) host::prefetch(table_.states[index].row(row));
+    });
+    if (decays_) host::prefetch(table_.prev_iter.row(row));
+    if (table_.ids.base != nullptr) host::prefetch(table_.ids.row(row));
   }
 
-  template <int kBytes>
-  TBE_INLINE void prefetch(int64_t i, int column) const {
-    if (i < prefetch_end_) host::prefetch_bytes<kBytes>(row(i + kAhead) + column, true);
-  }
-
-  TBE_INLINE void prefetch_whole(int64_t i) const {
-    if (i < prefetch_end_) host::prefetch(row(i + kAhead), gradients_.dim * int{sizeof(float)});
-  }
+  // Shortly before its use. Otherwise each line would hold up the arithmetic that is to hide the
+  // wait for later rows.
+  TBE_INLINE void into_first_level(int64_t row) const { elements<host::CacheLevel::kFirst>(row); }
 
  private:
-  static constexpr int64_t kAhead = kGradientRowsAhead;
-
-  GradientRows gradients_;
-  const Entry* entries_;
-  Entry source_mask_ = (Entry{1} << gradients_.source_bits) - 1;
-  int64_t prefetch_end_;
-};
-
-// Calls `body` with the EntryRows and the RowShape that fit.
-template <class Body>
-TBE_INLINE void with_entry_rows(const GradientRows& gradients, const Entry* entries, int64_t size,
-                                Body&& body) {
-  with_row_shape(gradients.dim, [&](auto shape) TBE_LAMBDA {
-    if (gradients.weighted == nullptr) {
-      body(EntryRows<false>(gradients, entries, size), shape);
-    } else {
-      body(EntryRows<true>(gradients, entries, size), shape);
-    }
-  });
-}
-
-static void sum_entries(const GradientRows& gradients, const Entry* entries, int64_t size,
-                        float* sum) {
-  with_entry_rows(gradients, entries, size, [&](const auto& rows, auto shape) TBE_LAMBDA {
-    shape.sum(rows, 0, size, 1.0F, sum);
-  });
-}
-
-// The runs of a span, and their summed gradients.
-class Runs {
- public:
-  TBE_INLINE explicit Runs(const Span& span) : span_(span) {
-    const int bits = span.gradients.source_bits;
-    const Entry* entries = span.entries;
-    int count = 0;
-    Entry previous = ~Entry{0};
-    // Without a branch: where runs end is what a processor cannot predict.
-    for (int64_t i = 0, size = span.size; i < size; ++i) {
-      const Entry row = entries[i] >> bits;
-      starts_[count] = static_cast<int32_t>(i);
-      rows_[count] = static_cast<int64_t>(row);
-      count += row != previous ? 1 : 0;
-      previous = row;
-    }
-    count_ = count;
-    starts_[count] = static_cast<int32_t>(span.size);
-    for (int i = 0; i < kMaxRowsAhead; ++i) rows_[count + i] = static_cast<int64_t>(previous);
-    with_entry_rows(span.gradients, entries, span.size, [&](auto rows, auto shape) TBE_LAMBDA {
-      sum_run_ = &sum_run<decltype(rows), decltype(shape)>;
+  template <host::CacheLevel kLevel>
+  TBE_INLINE void elements(int64_t row) const {
+    const auto fetch = [&](const auto* values) TBE_LAMBDA {
+      if constexpr (kVectors > 0) {
+        host::prefetch_bytes<kVectors * kLanes* int{sizeof(*values)}, kLevel>(values, is_aligned_);
+      } else {
+        host::prefetch<kLevel>(values, table_.dim * int64_t{sizeof(*values)});
+      }
+    };
+    fetch(table_.weights.row<Weight>(row));
+    for_each_state<Rule>([&](auto index, auto per_element) TBE_LAMBDA {
+      if constexpr (per_element) with_state_row(table_.states[index], row, fetch);
     });
   }
 
-  [[nodiscard]] TBE_INLINE int count() const { return count_; }
-
-  // Valid up to kMaxRowsAhead past the last run.
-  [[nodiscard]] TBE_INLINE int64_t row(int run) const { return rows_[run]; }
-
-  // Sums into `room`, unless the gradient already stands somewhere and `may_change` is false.
-  TBE_INLINE float* gradient(int run, float* room, bool may_change) const {
-    const int32_t begin = starts_[run];
-    const int32_t end = starts_[run + 1];
-    if (end - begin == 1 && span_.gradients.weighted == nullptr && !may_change) {
-      const EntryRows<false> rows(span_.gradients, span_.entries, span_.size);
-      rows.prefetch_whole(begin);
-      return const_cast<float*>(rows.row(begin));
-    }
-    sum_run_(span_, begin, end, room);
-    return room;
-  }
-
- private:
-  template <class Rows, class Shape>
-  static void sum_run(const Span& span, int32_t begin, int32_t end, float* sum) {
-    const Rows rows(span.gradients, span.entries, span.size);
-    Shape(span.gradients.dim).sum(rows, begin, end, 1.0F, sum);
-  }
-
-  const Span span_;
-  void (*sum_run_)(const Span&, int32_t, int32_t, float*) = nullptr;
-  int count_ = 0;
-  int32_t starts_[kMaxSpanEntries + 1];
-  int64_t rows_[kMaxSpanEntries + kMaxRowsAhead];
+  const Table& table_;
+  bool decays_;
+  bool is_aligned_;
+  int ahead_ = 0;
 };
 
-template <class Rule, class Weight>
-static __attribute__((noinline)) void update_runs(const Runs& runs, const Span& span,
-                                                  const UpdateOptions& options,
+// Rows of a few whole vectors, under the usual options, have kernels of their own. With their
+// loops unrolled and the rare branches gone, a processor can work on more rows at once.
+TBE_INLINE bool has_usual_options(const Table& table, const UpdateOptions& options) {
+  bool is_usual = options.max_norm == 0;
+  for (const RowArray& state : table.states) is_usual &= state.dtype == DType::kFloat32;
+  return is_usual;
+}
+
+template <class Rule, class Weight, int kVectors>
+static __attribute__((noinline)) void update_runs(const Runs& runs, const RunSums sums,
+                                                  const Span& span, const UpdateOptions& options,
                                                   const DecayFactors& decay) {
   // Copies, so that the compiler knows that stores to rows leave them alone.
-  const Update<Rule> update(options);
-  const Table table = *span.table;
+  Update<Rule> update(options);
+  Table table = *span.table;
   const int32_t table_index = span.table_index;
-
-  const int weight_bytes = table.dim * int{sizeof(Weight)};
-  int row_bytes = weight_bytes;
-  for_each_state<Rule>([&](auto index, auto per_element) TBE_LAMBDA {
-    row_bytes += per_element ? table.dim * size_of(table.states[index].dtype) : host::kCacheLine;
-  });
-  const auto prefetch_row = [&](int64_t row) TBE_LAMBDA {
-    host::prefetch(table.weights.row(row), weight_bytes);
-    for_each_state<Rule>([&](auto index, auto per_element) TBE_LAMBDA {
-      const RowArray& state = table.states[index];
-      per_element ? host::prefetch(state.row(row), int64_t{table.dim} * size_of(state.dtype))
-                  : host::prefetch(state.row(row));
-    });
-    if (update.policy.global_decay.active()) host::prefetch(table.prev_iter.row(row));
-    if (table.ids.base != nullptr) host::prefetch(table.ids.row(row));
-  };
+  if constexpr (kVectors > 0) {  // These change nothing, but the compiler then knows them.
+    table.dim = kVectors * kLanes;
+    update.policy.max_norm = 0;
+    for (RowArray& state : table.states) state.dtype = DType::kFloat32;
+  }
+  const RowPrefetcher<Rule, Weight, kVectors> prefetcher(table,
+                                                         update.policy.global_decay.active());
 
   // A row's formula ends a long chain of dependent instructions (a sum, a root, a division). It is
-  // applied kLag rows later, so that the processor has other work in the meantime.
-  constexpr int kLag = 2;
+  // applied kLag rows later, so that the processor has other work in the meantime. What waits has
+  // an array each: one load of several fields would stall until all their stores are complete.
+  constexpr int kLag = 3;
   constexpr int kSlots = 4;
-  using View = Row<Rule, Weight, Lanes>;
+  using RowLanes = LanesOf<kVectors>;
+  using View = Row<Rule, Weight, RowLanes>;
   using Formula = decltype(update.rule.formula(std::declval<View>()));
-  struct Pending {
-    Formula formula;
-    float* gradient;
-    float scale;
-  };
-  alignas(Pending) char pending[kSlots][sizeof(Pending)];
-  alignas(host::kCacheLine) float sums[kSlots * kMaxDim];
-  const int64_t sum_stride = round_up(table.dim, kLanes);
+  alignas(Formula) char formulas[kSlots][sizeof(Formula)];
+  float* gradients[kSlots] = {};
+  float scales[kSlots] = {};
+  alignas(host::kCacheLine) float rooms[kSlots * (kVectors > 0 ? kVectors * kLanes : kMaxDim)];
+  const int64_t room_stride = round_up(table.dim, kLanes);
 
-  const int ahead = rows_ahead(kLinesAheadBackward, row_bytes);
   const int count = runs.count();
-  for (int run = 0; run < ahead; ++run) prefetch_row(runs.row(run));
+  for (int run = 0; run < prefetcher.ahead(); ++run) prefetcher.from_memory(runs.row(run));
   for (int run = 0; run < count + kLag; ++run) {
     if (run < count) {
-      prefetch_row(runs.row(run + ahead));
+      prefetcher.from_memory(runs.row(run + prefetcher.ahead()));
+      prefetcher.into_first_level(runs.row(run + 1));
       const int slot = run & (kSlots - 1);
-      const Lanes lanes{table.dim, runs.gradient(run, sums + slot * sum_stride,
-                                                 update.policy.changes_gradient())};
+      gradients[slot] = sums.of<kVectors>(runs, run, rooms + slot * room_stride,
+                                          update.policy.changes_gradient());
+      const RowLanes lanes{table.dim, gradients[slot]};
       View row(update.policy, table, table_index, runs.row(run), lanes);
-      const float scale = row.begin(decay);
-      new (pending[slot]) Pending{update.rule.formula(row), lanes.summed_gradient, scale};
+      scales[slot] = row.begin(decay);
+      new (formulas[slot]) Formula(update.rule.formula(row));
     }
     if (run >= kLag) {
-      const Pending due =
-          *std::launder(reinterpret_cast<Pending*>(pending[(run - kLag) & (kSlots - 1)]));
-      const Lanes lanes{table.dim, due.gradient};
-      View(update.policy, table, table_index, runs.row(run - kLag), lanes, due.scale)
-          .update(due.formula);
+      const int slot = (run - kLag) & (kSlots - 1);
+      const Formula formula = *std::launder(reinterpret_cast<Formula*>(formulas[slot]));
+      const RowLanes lanes{table.dim, gradients[slot]};
+      View(update.policy, table, table_index, runs.row(run - kLag), lanes, scales[slot])
+          .update(formula);
     }
   }
 }
 
 static void update_rows(const Span& span, const UpdateOptions& options, const DecayFactors& decay) {
   const Runs runs(span);
+  const RunSums sums(span);
+  const Table& table = *span.table;
   UpdateRules::visit(options.rule, [&](auto rule) TBE_LAMBDA {
-    with_type(span.table->weights.dtype, [&](auto type) TBE_LAMBDA {
-      update_runs<typename decltype(rule)::Type, decltype(type)>(runs, span, options, decay);
+    with_type(table.weights.dtype, [&](auto type) TBE_LAMBDA {
+      with_vector_count(has_usual_options(table, options) ? table.dim : 0,
+                        [&](auto vectors) TBE_LAMBDA {
+                          update_runs<typename decltype(rule)::Type, decltype(type), vectors>(
+                              runs, sums, span, options, decay);
+                        });
     });
   });
 }
 
 static void write_gradients(const Span& span, const SparseTarget& target) {
   const Runs runs(span);
+  const RunSums sums(span);
   const auto placement = target.placement;
   const int dim = span.table->dim;
   float* values = target.first.values;
   int64_t* indices = target.first.entries;
   for (int run = 0; run < runs.count(); ++run, values += dim) {
-    const float* gradient = runs.gradient(run, values, false);
+    const float* gradient = sums.of<0>(runs, run, values, false);
     if (gradient != values) convert_row(values, gradient, dim);
     const int64_t first = placement.first_entry + runs.row(run) * placement.entries_between_rows;
     for (int entry = 0; entry < placement.entries_per_row; ++entry) *indices++ = first + entry;

@@ -43,7 +43,15 @@ struct Slice {
   }
 };
 
-struct Lanes {
+#if defined(__AVX2__)
+constexpr int kMostUnrolledDim = TBE_CPU_UNROLLED_DIM;
+#else
+constexpr int kMostUnrolledDim = 0;  // only AVX2 and AVX-512 are tuned
+#endif
+
+// For rows of exactly kVectors vectors, whose loops are unrolled, or with 0 for any dim.
+template <int kVectors>
+struct LanesOf {
   using Vector = Floats;
 
   int dim;
@@ -51,11 +59,18 @@ struct Lanes {
 
   template <class Body>
   TBE_INLINE void for_each_slice(Body&& body) const {
-    const int whole = dim & ~(kLanes - 1);
-    for (int column = 0; column < whole; column += kLanes) {
-      body(Slice<false>{column, kLanes, summed_gradient});
+    if constexpr (kVectors > 0) {
+      TBE_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        body(Slice<false>{vector * kLanes, kLanes, summed_gradient});
+      }
+    } else {
+      const int whole = dim & ~(kLanes - 1);
+      for (int column = 0; column < whole; column += kLanes) {
+        body(Slice<false>{column, kLanes, summed_gradient});
+      }
+      if (whole < dim) body(Slice<true>{whole, dim - whole, summed_gradient});
     }
-    if (whole < dim) body(Slice<true>{whole, dim - whole, summed_gradient});
   }
 
   template <class T>
@@ -70,6 +85,21 @@ struct Lanes {
     body();
   }
 };
+
+using Lanes = LanesOf<0>;
+
+// Calls `body` with the kVectors of the LanesOf for that dim. Each count multiplies the time to
+// compile, so they are only the powers of two, up to a dim of kMostUnrolledDim.
+template <int kVectors = 1, class Body>
+TBE_INLINE void with_vector_count(int dim, Body&& body) {
+  if constexpr (kVectors * kLanes > kMostUnrolledDim) {
+    body(std::integral_constant<int, 0>{});
+  } else if (dim == kVectors * kLanes) {
+    body(std::integral_constant<int, kVectors>{});
+  } else {
+    with_vector_count<2 * kVectors>(dim, body);
+  }
+}
 
 template <class To, class From>
 TBE_INLINE void convert_row(To* target, const From* source, int dim) {

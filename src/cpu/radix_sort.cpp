@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kMaxComparedEntries = 16;
 
-struct alignas(64) Buckets : std::array<uint32_t, size_t{1} << kMaxRadixBits> {};
+using Counts = RadixSort::Counts;
 
 struct Digit {
   int shift;
@@ -31,7 +31,7 @@ TBE_INLINE void for_each_group(const Entry* begin, const Entry* end, Body&& body
   for (; begin != end; ++begin) body(begin, std::integral_constant<int, 1>{});
 }
 
-void count_digits(const Entry* begin, const Entry* end, const Digit digit, Buckets& counts) {
+void count_digits(const Entry* begin, const Entry* end, const Digit digit, Counts& counts) {
   std::fill_n(counts.begin(), digit.values, 0);
   for_each_group(begin, end, [&](const Entry* entries, auto size) TBE_LAMBDA {
     size_t digits[size] = {};
@@ -40,7 +40,7 @@ void count_digits(const Entry* begin, const Entry* end, const Digit digit, Bucke
   });
 }
 
-void counts_to_positions(Buckets* shares, int share_count, size_t values) {
+void counts_to_positions(Counts* shares, int share_count, size_t values) {
   uint32_t position = 0;
   if (share_count == 1) {
     for (size_t value = 0; value < values; ++value)
@@ -54,7 +54,7 @@ void counts_to_positions(Buckets* shares, int share_count, size_t values) {
   }
 }
 
-void scatter(const Entry* begin, const Entry* end, const Digit digit, Buckets& positions,
+void scatter(const Entry* begin, const Entry* end, const Digit digit, Counts& positions,
              Entry* target) {
   for_each_group(begin, end, [&](const Entry* entries, auto size) TBE_LAMBDA {
     Entry group[size];
@@ -64,6 +64,13 @@ void scatter(const Entry* begin, const Entry* end, const Digit digit, Buckets& p
     for (const size_t place : places) host::prefetch_line_after(target + place);
     for (int i = 0; i < size; ++i) target[places[i]] = group[i];
   });
+}
+
+void insertion_sort(Entry* begin, Entry* end, int first_bit) {
+  const auto by_key = [=](Entry a, Entry b) { return a >> first_bit < b >> first_bit; };
+  for (Entry* next = begin; next != end; ++next) {
+    std::rotate(std::upper_bound(begin, next, *next, by_key), next, next + 1);
+  }
 }
 
 }  // namespace
@@ -76,19 +83,21 @@ RadixSort::RadixSort(int64_t size, int first_bit, int key_bits)
   digit_bits_ = divide_up(key_bits, passes_);
 }
 
-void RadixSort::run(Entry* result, Entry* spare, const host::Team& team) const {
-  if (size_ <= kMaxComparedEntries) return std::sort(result, result + size_);
-  Buckets own;
-  std::vector<Buckets> several(team.size() > 1 ? team.size() : 0);
-  Buckets* shares = several.empty() ? &own : several.data();
-
-  Entry* source = input(result, spare);
-  Entry* target = source == result ? spare : result;
+void RadixSort::run_passes(Entry* source, Entry* target, const host::Team& team,
+                           Counts* counted) const {
+  if (size_ <= kMaxComparedEntries) return insertion_sort(source, source + size_, first_bit_);
+  Counts own;
+  std::vector<Counts> several(team.size() > 1 ? team.size() : 0);
   for (int pass = 0; pass < passes_; ++pass) {
     const Digit digit = {first_bit_ + pass * digit_bits_, size_t{1} << digit_bits_};
-    team.for_each_share(size_, [&](int share, int64_t begin, int64_t end) {
-      count_digits(source + begin, source + end, digit, shares[share]);
-    });
+    Counts* shares = several.empty() ? &own : several.data();
+    if (counted != nullptr) {
+      shares = &counted[pass];
+    } else {
+      team.for_each_share(size_, [&](int share, int64_t begin, int64_t end) {
+        count_digits(source + begin, source + end, digit, shares[share]);
+      });
+    }
     counts_to_positions(shares, team.size(), digit.values);
     team.for_each_share(size_, [&](int share, int64_t begin, int64_t end) {
       scatter(source + begin, source + end, digit, shares[share], target);

@@ -136,6 +136,8 @@ TBE_INLINE Floats load_first(const T* source, int count) {
 #if defined(__AVX512F__)
   const auto mask = static_cast<__mmask16>((1U << count) - 1);
   if constexpr (std::is_same_v<T, float>) {
+    // A masked access still waits for the cache line of its unused lanes, so a half is read as one.
+    if (count == kLanes / 2) return _mm512_maskz_broadcast_f32x8(mask, _mm256_loadu_ps(source));
     return _mm512_maskz_loadu_ps(mask, source);
   } else {
     return decode<T>(bit_cast<Halves>(_mm256_maskz_loadu_epi16(mask, source)));
@@ -162,6 +164,8 @@ TBE_INLINE void store_first(T* target, Floats value, int count) {
 #if defined(__AVX512F__)
   const auto mask = static_cast<__mmask16>((1U << count) - 1);
   if constexpr (std::is_same_v<T, float>) {
+    if (count == kLanes / 2)
+      return _mm256_storeu_ps(target, _mm512_maskz_extractf32x8_ps(0xff, stored, 0));
     _mm512_mask_storeu_ps(target, mask, stored);
   } else {
     _mm256_mask_storeu_epi16(target, mask, bit_cast<__m256i>(stored));
@@ -169,6 +173,33 @@ TBE_INLINE void store_first(T* target, Floats value, int count) {
 #else
   copy_few<T>(target, &stored, count);  // AVX2's masked store is slow on AMD's cores
 #endif
+}
+
+// Appends the key and the position of each entry whose key, entry >> shift, differs from the one
+// before it. It may write kLanes / 2 past the last. Returns how many of the entries it has read,
+// which is none where vectors cannot be compressed.
+TBE_INLINE int64_t append_key_changes([[maybe_unused]] const uint64_t* entries,
+                                      [[maybe_unused]] int64_t size, [[maybe_unused]] int shift,
+                                      [[maybe_unused]] int64_t* keys,
+                                      [[maybe_unused]] int32_t* positions,
+                                      [[maybe_unused]] int& count) {
+  int64_t read = 0;
+#if defined(__AVX512F__)
+  __m512i before = _mm512_set1_epi64(-1);
+  __m256i at = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  for (; read + 8 <= size; read += 8) {
+    const __m512i own =
+        _mm512_maskz_srl_epi64(0xff, _mm512_loadu_si512(entries + read), _mm_cvtsi32_si128(shift));
+    const __mmask8 changes =
+        _mm512_cmpneq_epi64_mask(own, _mm512_maskz_alignr_epi64(0xff, own, before, 7));
+    _mm512_storeu_si512(keys + count, _mm512_maskz_compress_epi64(changes, own));
+    _mm256_storeu_epi32(positions + count, _mm256_maskz_compress_epi32(changes, at));
+    at = _mm256_add_epi32(at, _mm256_set1_epi32(8));
+    count += __builtin_popcount(changes);
+    before = own;
+  }
+#endif
+  return read;
 }
 
 // Stores to an aligned vector without reading its cache line first. Needs finish_streaming().

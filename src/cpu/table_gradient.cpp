@@ -1,7 +1,9 @@
 #include "cpu/table_gradient.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "core/size_limits.h"
 #include "cpu/radix_sort.h"
 #include "cpu/tuning.h"
 
@@ -34,21 +36,44 @@ TableGradient::TableGradient(const Kernels& kernels, const BatchView& batch,
     ids_ += piece.ids;
     gradient_rows_ += piece.rows;
   });
-  source_bits_ = bit_width(batch.ids.sample_weights == nullptr ? gradient_rows_ : ids_);
+  const int64_t sources = locate_sources();
+  source_bits_ = bit_width(batch.ids.sample_weights == nullptr ? sources : ids_);
+}
+
+int64_t TableGradient::element_of(const Piece& piece, int64_t row) const {
+  const Segment& segment = *piece.segment;
+  return is_sequence() ? segment.output_of_id(piece.first_id + row)
+                       : segment.output_of_bag(segment.first_bag + row);
+}
+
+// Gradient rows are read where they lie, unless they must be changed first. Packing also pays when
+// they are read repeatedly: the stride of the output's gradient is often a power of two, which
+// would crowd them into a few cache sets.
+int64_t TableGradient::locate_sources() {
+  const bool is_strided = segments_[0]->output_stride != table().dim;
+  needs_packing_ = batch_->output.dtype != DType::kFloat32 || max_gradient_ != kNoClipping ||
+                   batch_->ids.pooling == Pooling::kMean ||
+                   (is_strided && ids_ >= 2 * gradient_rows_);
+  if (needs_packing_) return gradient_rows_;
+  int64_t last = 0;
+  first_element_ = std::numeric_limits<int64_t>::max();
+  for_each_piece([&](const Piece& piece) {
+    first_element_ = std::min(first_element_, element_of(piece, 0));
+    last = std::max(last, element_of(piece, piece.rows - 1));
+  });
+  for_each_piece([&](const Piece& piece) {
+    source_unit_ = std::gcd(source_unit_, element_of(piece, 0) - first_element_);
+    source_unit_ = std::gcd(source_unit_, piece.segment->output_stride);
+  });
+  source_unit_ = std::max<int64_t>(source_unit_, 1);  // an expanded gradient has a stride of 0
+  const int64_t sources = (last - first_element_) / source_unit_ + 1;
+  needs_packing_ = sources > kMaxIds;  // more would not fit in an entry, beside the row
+  return needs_packing_ ? gradient_rows_ : sources;
 }
 
 int64_t TableGradient::cost() const {
   constexpr int64_t kColumnsWorthAnId = 32;
   return ids_ * (table().dim + kColumnsWorthAnId);
-}
-
-// Packing also pays when rows are read repeatedly: the stride of the output's gradient is often a
-// power of two, which would crowd them into a few cache sets.
-bool TableGradient::needs_packing() const {
-  const bool is_strided = segments_[0]->output_stride != table().dim;
-  return segment_count_ > 1 || batch_->output.dtype != DType::kFloat32 ||
-         max_gradient_ != kNoClipping || batch_->ids.pooling == Pooling::kMean ||
-         (is_strided && ids_ >= 2 * gradient_rows_);
 }
 
 size_t TableGradient::max_partial_sums() const {
@@ -57,17 +82,22 @@ size_t TableGradient::max_partial_sums() const {
 
 void TableGradient::reserve(Workspace& workspace) const {
   workspace.spare_entries.get<Entry>(ids_);
-  if (needs_packing()) workspace.packed_gradient.get<float>(gradient_rows_ * table().dim);
+  if (needs_packing_) workspace.packed_gradient.get<float>(gradient_rows_ * table().dim);
   workspace.partial_sums.get<float>(max_partial_sums() * table().dim);
 }
 
 // Fills in the piece's ids from `begin` to `end`. An id without a row gets one past the last.
-void TableGradient::fill_entries(const Piece& piece, int64_t begin, int64_t end,
-                                 Entry* entries) const {
+template <class See>
+void TableGradient::fill_entries(const Piece& piece, int64_t begin, int64_t end, Entry* entries,
+                                 const See see) const {
   const Table table = this->table();
   const int bits = source_bits_;
   const float* weights = batch_->ids.sample_weights;
   const int64_t to_table = piece.ids_before - piece.first_id;
+  // The source of the piece's first gradient row, and the step to the next.
+  const int64_t first =
+      needs_packing_ ? piece.rows_before : (element_of(piece, 0) - first_element_) / source_unit_;
+  const int64_t step = needs_packing_ ? 1 : piece.segment->output_stride / source_unit_;
   begin += piece.first_id;
   end += piece.first_id;
   batch_->ids.indices.visit([&](const auto* indices) {
@@ -77,22 +107,24 @@ void TableGradient::fill_entries(const Piece& piece, int64_t begin, int64_t end,
         row = table.row_of(row) == kNoRow ? table.rows : 0;
       }
       entries[id + to_table] = static_cast<Entry>(row) << bits | static_cast<Entry>(source);
+      see(row);
     };
     if (is_sequence()) {
-      for (int64_t id = begin; id < end; ++id) put(id, id + to_table);
+      for (int64_t id = begin; id < end; ++id) put(id, first + (id - piece.first_id) * step);
       return;
     }
     const int64_t* offsets = batch_->offsets;
-    const int64_t to_row = piece.rows_before - piece.segment->first_bag;
+    const int64_t first_bag = piece.segment->first_bag;
     for (int64_t id = begin, bag = batch_->bag_of_id(*piece.segment, id); id < end; ++bag) {
       const int64_t bag_end = std::min(offsets[bag + 1], end);
+      const int64_t source = first + (bag - first_bag) * step;
       if (weights == nullptr) {
-        for (; id < bag_end; ++id) put(id, bag + to_row);
+        for (; id < bag_end; ++id) put(id, source);
         continue;
       }
       for (; id < bag_end; ++id) {
         put(id, id + to_table);
-        weighted_[id + to_table] = {static_cast<uint32_t>(bag + to_row), weights[id]};
+        weighted_[id + to_table] = {static_cast<uint32_t>(source), weights[id]};
       }
     }
   });
@@ -104,14 +136,13 @@ void TableGradient::group(Entry* entries, WeightedSource* weighted, const host::
   weighted_ = weighted;
   const RadixSort sort(ids_, source_bits_, bit_width(table().rows));
   auto* spare = workspace.spare_entries.get<Entry>(ids_);
-  team.for_each_share(ids_, [&](int /*share*/, int64_t begin, int64_t end) {
+  sort.run(entries, spare, team, [&](int64_t begin, int64_t end, Entry* target, auto see) {
     for_each_piece([&](const Piece& piece) {
       const int64_t first = std::max<int64_t>(begin - piece.ids_before, 0);
       const int64_t last = std::min(end - piece.ids_before, piece.ids);
-      if (first < last) fill_entries(piece, first, last, sort.input(entries, spare));
+      if (first < last) fill_entries(piece, first, last, target, see);
     });
   });
-  sort.run(entries, spare, team);
   cut_into_parts();
 }
 
@@ -148,17 +179,10 @@ int64_t TableGradient::distinct_rows(const Part& part) const {
 
 GradientRows TableGradient::gradient_rows(const host::Team& team, Workspace& workspace) const {
   const int dim = table().dim;
-  const auto source_of = [&](const Piece& piece, int64_t row) {
-    const Segment& segment = *piece.segment;
-    return batch_->output.at(is_sequence() ? segment.output_of_id(piece.first_id + row)
-                                           : segment.output_of_bag(segment.first_bag + row));
-  };
   GradientRows rows = {nullptr, dim, dim, source_bits_, weighted_, false};
-  if (!needs_packing()) {
-    for_each_piece([&](const Piece& piece) {
-      rows.base = reinterpret_cast<const float*>(source_of(piece, 0));
-      rows.stride = piece.segment->output_stride;
-    });
+  if (!needs_packing_) {
+    rows.base = reinterpret_cast<const float*>(batch_->output.at(first_element_));
+    rows.stride = source_unit_;
     return rows;
   }
 
@@ -169,7 +193,7 @@ GradientRows TableGradient::gradient_rows(const host::Team& team, Workspace& wor
       const int64_t first = std::max<int64_t>(begin - piece.rows_before, 0);
       const int64_t last = std::min(end - piece.rows_before, piece.rows);
       if (first >= last) return;
-      kernels_->pack({{source_of(piece, first), batch_->output.dtype},
+      kernels_->pack({{batch_->output.at(element_of(piece, first)), batch_->output.dtype},
                       piece.segment->output_stride,
                       last - first,
                       dim,

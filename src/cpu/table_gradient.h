@@ -65,9 +65,11 @@ class TableGradient {
   void for_each_piece(Body&& body) const;
 
   [[nodiscard]] bool is_sequence() const { return batch_->ids.pooling == Pooling::kSequence; }
-  [[nodiscard]] bool needs_packing() const;
+  [[nodiscard]] int64_t element_of(const Piece& piece, int64_t row) const;
+  int64_t locate_sources();  // Returns how many an entry must tell apart.
   [[nodiscard]] size_t max_partial_sums() const;
-  void fill_entries(const Piece& piece, int64_t begin, int64_t end, Entry* entries) const;
+  template <class See>
+  void fill_entries(const Piece& piece, int64_t begin, int64_t end, Entry* entries, See see) const;
   void cut_into_parts();
   [[nodiscard]] GradientRows gradient_rows(const host::Team& team, Workspace& workspace) const;
 
@@ -80,6 +82,10 @@ class TableGradient {
   int64_t ids_ = 0;
   int64_t gradient_rows_ = 0;
   int source_bits_ = 0;
+  // Unless the gradient is packed, source s is the row at first_element_ + s * source_unit_.
+  bool needs_packing_ = false;
+  int64_t first_element_ = 0;
+  int64_t source_unit_ = 0;
   Entry* entries_ = nullptr;
   WeightedSource* weighted_ = nullptr;
   std::vector<Part> parts_;

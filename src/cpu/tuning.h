@@ -8,7 +8,7 @@ namespace tbe::cpu {
 
 // Cache lines requested ahead of their use, to cover the latency of memory.
 constexpr int kLinesAheadForward = 256;
-constexpr int kLinesAheadBackward = 64;
+constexpr int kLinesAheadBackward = 96;
 constexpr int kGradientRowsAhead = 16;
 
 TBE_INLINE int rows_ahead(int lines_ahead, int row_bytes) {
@@ -19,13 +19,13 @@ TBE_INLINE int rows_ahead(int lines_ahead, int row_bytes) {
 constexpr int64_t kMinStreamedOutputBytes = int64_t{24} << 20;
 
 // Gradient rows of a table that exceed this are prefetched.
-constexpr int64_t kCachedGradientBytes = int64_t{256} << 10;
+constexpr int64_t kCachedGradientBytes = int64_t{512} << 10;
 
 // A longer run of one row is summed in chunks of this size. It fixes the order of additions, so
 // changing it changes the last bits of results.
 constexpr int64_t kRunChunk = kMaxSpanEntries / 2;
 
-constexpr int kMaxRadixBits = 11;
+constexpr int kMaxRadixBits = 12;
 
 // Sharing a table among threads costs a fraction more work, and a fixed amount for the barriers
 // (in the units of TableGradient::cost).

@@ -17,7 +17,7 @@
 namespace tbe::host {
 namespace {
 
-constexpr size_t kKeptBlocks = 4;
+constexpr size_t kKeptBlocks = 12;  // a sharded step has about so many messages and results
 constexpr size_t kKeptBytes = size_t{1} << 30;
 
 // The next batch is rarely of just the same size.

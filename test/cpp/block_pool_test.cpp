@@ -34,7 +34,7 @@ TEST(BlockPool, DoesNotReuseItForAVeryDifferentSize) {
 }
 
 TEST(BlockPool, NeverLendsABlockTwice) {
-  constexpr int kThreads = 7;  // more than it keeps blocks
+  constexpr int kThreads = 15;  // more than it keeps blocks
   ThreadRuntime(kThreads).run_workers(kThreads, [](int worker) {
     for (int round = 0; round < 20; ++round) {
       const Block block = acquire(kBytes);

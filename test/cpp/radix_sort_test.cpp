@@ -24,9 +24,14 @@ class RadixSort : public testing::TestWithParam<int> {
     const cpu::RadixSort sort(static_cast<int64_t>(keys.size()), kPositionBits, key_bits);
     std::vector<cpu::Entry> result(keys.size());
     std::vector<cpu::Entry> spare(keys.size());
-    std::copy(entries.begin(), entries.end(), sort.input(result.data(), spare.data()));
     ThreadRuntime runtime(GetParam());
-    sort.run(result.data(), spare.data(), host::Team(runtime, GetParam()));
+    sort.run(result.data(), spare.data(), host::Team(runtime, GetParam()),
+             [&](int64_t begin, int64_t end, cpu::Entry* target, auto see) {
+               for (int64_t i = begin; i < end; ++i) {
+                 target[i] = entries[i];
+                 see(keys[i]);
+               }
+             });
 
     std::sort(entries.begin(), entries.end());
     EXPECT_EQ(result, entries) << keys.size() << " keys of " << key_bits << " bits";

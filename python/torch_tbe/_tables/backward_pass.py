@@ -53,20 +53,32 @@ def leave_for_the_end(key: Hashable, finish: Finish, item: object) -> None:
 
     Keys are finished in the order of their first item, which is the same on every rank.
     """
-    this_pass = current_backward_pass()
-    known = _work_by_pass.get(this_pass)
-    if (work := None if known is None else known()) is None:
-        work = _Work()
-        _work_by_pass[this_pass] = weakref.ref(work, partial(_work_by_pass.pop, this_pass))
-        queue_callback(work.end)
+    work = _work_of_this_pass()
     if key in work:
         work[key][1].append(item)
     else:
         work[key] = finish, [item]
 
 
+def wait_at_the_end(wait: Callable[[], None]) -> None:
+    """When the whole pass has succeeded, ``wait`` is called before any key is finished."""
+    _work_of_this_pass().waits += (wait,)
+
+
+def _work_of_this_pass() -> "_Work":
+    this_pass = current_backward_pass()
+    known = _work_by_pass.get(this_pass)
+    if (work := None if known is None else known()) is None:
+        work = _Work()
+        _work_by_pass[this_pass] = weakref.ref(work, partial(_work_by_pass.pop, this_pass))
+        queue_callback(work.end)
+    return work
+
+
 class _Work(dict[Hashable, tuple[Finish, list[Any]]]):
     """Only the engine refers to it, so the work of a pass that fails is dropped with the pass."""
+
+    waits: tuple[Callable[[], None], ...] = ()
 
     @never_compile
     def end(self) -> None:
@@ -74,6 +86,8 @@ class _Work(dict[Hashable, tuple[Finish, list[Any]]]):
         if (outer_node := current_autograd_node()) is not None:
             outer_node.register_hook(self._hand_to_outer_pass)
             return
+        for wait in self.waits:
+            wait()
         if len(self) == 1:
             ((finish, items),) = self.values()
             finish(items)
@@ -83,6 +97,9 @@ class _Work(dict[Hashable, tuple[Finish, list[Any]]]):
                 finish(items)
 
     def _hand_to_outer_pass(self, *_: object) -> None:
+        for wait in self.waits:
+            wait_at_the_end(wait)
+        self.waits = ()
         for key, (finish, items) in self.items():
             for item in items:
                 leave_for_the_end(key, finish, item)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -199,9 +200,10 @@ def own_files(world):
     second.bags.load_state_dict(saved)
     assert_same_bits(local_tensors(second.bags), local_tensors(first.bags))
     second.bags.reshard({"word": RowWise()})
+    saved["embedding_bags.word.weight"].local.resize_(0, 5)  # as if rank 0 had the file of rank 1
     before = local_tensors(second.fill().bags)
     with pytest.raises(RuntimeError, match=r"word.weight is of another rank or plan"):
-        second.bags.load_state_dict(saved)  # It would fit on rank 0.
+        second.bags.load_state_dict(saved)
     assert_same_bits(local_tensors(second.bags), before)
     with pytest.raises(TypeError, match="local_shard"):
         saved["embedding_bags.user.weight"].sum()
@@ -209,6 +211,24 @@ def own_files(world):
 
 def test_a_ranks_own_state_dict_loads_under_the_same_plan():
     on_ranks(2, own_files)
+
+
+def own_files_of_another_plan(world, saved_as, loaded_as):
+    first = Twins(world, KINDS[saved_as](world.size), **ADAM_WITH_DECAY).fill().train(range(2))
+    torch.save(first.bags.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    second = Twins(world, KINDS[loaded_as](world.size), **ADAM_WITH_DECAY)
+    second.bags.load_state_dict(torch.load(file, weights_only=True))
+    second.singles = first.singles
+    second.check()
+    second.train([2])
+
+
+@pytest.mark.parametrize(
+    "kinds", itertools.permutations(["table-wise", "row-wise", "replicated", "mixed"], 2), ids=str
+)
+def test_the_ranks_own_state_dicts_load_under_another_plan_of_whole_rows(kinds):
+    on_ranks(3, own_files_of_another_plan, *kinds)
 
 
 def test_a_table_may_have_the_name_of_a_key(tmp_path):

@@ -67,7 +67,7 @@ def test_so_it_does_with_a_rank_that_holds_no_shard(size, kind):
 
 
 def bags_of_length(world, length):
-    """Returns how many rows of gradient this rank sends for its 2 x 30 bags."""
+    """Checks how many rows of gradient this rank sends for its 2 x 30 bags."""
     tables = [Table("t", 50, 4, ["a", "b"], pooling=PoolingMode.MEAN)]
     options = with_hyper_parameters({"optimizer": OptimType.EXACT_ADAGRAD})
     bags = ShardedEmbeddingBags(tables, options, {"t": RowWise()}, process_group=world.group)
@@ -86,12 +86,13 @@ def bags_of_length(world, length):
         output.backward(gradients[world.rank])
     shard = bags.local_shard("t")
     assert_close(shard.weights, reference.weights[0][shard.rows, :])
-    return sum(sent) // (4 * 4)
+    owners = (ids[:, world.rank] // 13).flatten(0, 1).tolist()
+    assert sum(sent) // (4 * 4) == sum(len(set(bag) - {world.rank}) for bag in owners)
 
 
-def test_row_wise_shards_exchange_single_rows_or_partial_sums_whichever_are_fewer():
-    assert all(0 < rows < 60 for rows in on_ranks(4, bags_of_length, 1))
-    assert on_ranks(4, bags_of_length, 9) == [3 * 60] * 4
+@pytest.mark.parametrize("length", [1, 9])
+def test_row_wise_shards_exchange_a_row_for_each_bag_that_they_have_a_part_of(length):
+    on_ranks(4, bags_of_length, length)
 
 
 def running_the_manual(world, directory):

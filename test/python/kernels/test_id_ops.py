@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from support.harness import DEVICE, OP_ERRORS
-from torch_tbe import _ops
+from torch_tbe import PoolingMode, _ops
+from torch_tbe._ops.exchange import FeatureSharding, bucketize
 
 pytestmark = pytest.mark.kernels
 
@@ -45,69 +46,103 @@ def shard_and_local_id(id, rows, shards, hashed):
     return (splitmix_shard(id, shards), id) if hashed else divmod(id, -(-rows // shards))
 
 
+def feature(rows, shards=1, hashed=False, pooling=PoolingMode.SUM, replica=-1):
+    return FeatureSharding(rows, 4, pooling.value, shards, True, hashed, replica)
+
+
+def sort_into_buckets(features, ids, offsets, **options):
+    return bucketize(torch.tensor(features), on_device(ids), on_device(offsets), **options)
+
+
 @pytest.mark.parametrize("hashed", [False, True], ids=["blocks", "hashed"])
 @pytest.mark.parametrize("shards", [1, 2, 3, 8, 9, 300])
 def test_ids_go_to_their_shards_in_the_order_of_the_batch(shards, hashed):
-    rows, bag_counts = [ID_RANGE if hashed else 1000, 7, 1], [40, 0, 25]
-    bags = random_bags(random.Random(shards), rows, bag_counts)
-    indices, offsets = packed(bags)
-    routes = [
-        (bag, *shard_and_local_id(id, rows[feature], shards, hashed))
-        for bag, (feature, ids) in enumerate(bags)
-        for id in ids
+    features = [
+        feature(ID_RANGE if hashed else 1000, shards, hashed),
+        feature(7, shards),
+        feature(50, shards, hashed, PoolingMode.NONE),
+        feature(1),
     ]
-    order = sorted(range(len(routes)), key=lambda position: routes[position][1])
-    lengths = [[0] * len(bags) for _ in range(shards)]
-    for bag, shard, _ in routes:
-        lengths[shard][bag] += 1
+    bag_counts = [40, 0, 30, 25]
+    bags = random_bags(random.Random(shards), [each.rows for each in features], bag_counts)
+    indices, offsets = packed(bags)
+    members = {(f, s): [] for f, each in enumerate(features) for s in range(each.shards)}
+    rows_so_far, positions = [0] * len(features), itertools.count()
+    for f, ids in bags:
+        for group in [[id] for id in ids] if f == 2 else [ids]:
+            for id in group:
+                rows, _, _, count, _, is_hashed, _ = features[f]
+                shard, local = shard_and_local_id(id, rows, count, is_hashed)
+                members[f, shard].append((next(positions), local, rows_so_far[f]))
+            rows_so_far[f] += 1
 
-    buckets = _ops.bucketize(
-        on_device(indices),
-        on_device(offsets),
-        feature_rows=rows,
-        batch_sizes=bag_counts,
-        shards=shards,
-        hashed=hashed,
+    weights = torch.rand(len(indices), device=DEVICE)
+    buckets = sort_into_buckets(
+        features,
+        indices,
+        offsets,
+        weights=weights,
+        bag_counts=bag_counts,
+        id_type=torch.int64 if hashed else torch.int32,
+        gives_places=True,
     )
-    assert buckets.ids.tolist() == [routes[position][2] for position in order]
-    assert buckets.lengths.tolist() == lengths
+    order, local_ids, _ = map(list, zip(*itertools.chain(*members.values()), strict=True))
+    assert buckets.ids.tolist() == local_ids
+    assert torch.equal(buckets.weights, weights[order])
     assert buckets.places[order].tolist() == list(range(len(order)))
-
-
-def bucketize_one_bag(ids, offsets=None, **options):
-    options = {"feature_rows": [ID_RANGE], "batch_sizes": [], "shards": 4, "hashed": True} | options
-    return _ops.bucketize(ids, on_device(offsets or [0, len(ids)]), **options)
+    starts, part_rows, parts_of_ids, _ = buckets.parts.tolist()
+    first, counts = 0, [0]
+    for bucket in members.values():
+        heads = [i for i, each in enumerate(bucket) if i == 0 or each[2] != bucket[i - 1][2]]
+        for part, head in enumerate(heads, first):
+            position, _, row = bucket[head]
+            assert (starts[part], part_rows[part]) == (first + head, row)
+            assert parts_of_ids[position] == part
+        counts += [len(heads), len(bucket)]
+        first += len(bucket)
+    assert buckets.counts.tolist() == counts
 
 
 @pytest.mark.parametrize("stride", [1, 4, 2**32])
 def test_the_hash_spreads_regular_ids(stride):
-    lengths = bucketize_one_bag(torch.arange(40_000, device=DEVICE) * stride).lengths
-    assert lengths.min() > 9700
+    ids = range(0, 40_000 * stride, stride)
+    counts = sort_into_buckets([feature(ID_RANGE, 4, True)], ids, [0, len(ids)]).counts
+    assert counts[2::2].min() > 9700
 
 
-def test_ids_in_no_bag_come_last_as_padding():
-    buckets = bucketize_one_bag(on_device([5, 7, 2, 6]), [1, 3], feature_rows=[8], hashed=False)
-    assert buckets.ids.tolist() == [0, 1, -1, -1]
-    assert buckets.lengths.tolist() == [[0], [1], [0], [1]]
-    assert buckets.places.tolist() == [2, 1, 0, 3]
+@pytest.mark.parametrize("shards", [1, 4])
+def test_bad_ids_are_counted_and_repaired_and_those_in_no_bag_left_out(shards):
+    buckets = sort_into_buckets([feature(8, shards)], [5, 1, 9, 6], [1, 3], gives_places=True)
+    assert buckets.ids[:2].tolist() == [1, 0]
+    assert buckets.counts.tolist() == [3, 1, 2] + [0, 0] * (shards - 1)
+    assert buckets.places.tolist() == [4, 0, 1, 4]
 
 
 def test_a_batch_without_ids_has_empty_buckets():
-    assert bucketize_one_bag(on_device([])).lengths.tolist() == [[0]] * 4
+    assert sort_into_buckets([feature(8, 2)], [], [0, 0]).counts.tolist() == [0] * 5
+
+
+def test_the_distinct_rows_of_replicated_tables_are_counted():
+    rows, replicas = [300, 5000, 300, 9], [1, 0, 1, -1]  # two features read one table
+    bags = random_bags(random.Random(0), rows, [60] * 4)
+    features = [feature(n, replica=replica) for n, replica in zip(rows, replicas, strict=True)]
+    counts = sort_into_buckets(features, *packed(bags)).counts
+    touched = [{id for f, ids in bags if replicas[f] == r for id in ids} - {-1} for r in (0, 1)]
+    assert counts[1:3].tolist() == list(map(len, touched))
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("features", "options", "message"),
     [
-        ({"shards": 0}, "shards is 0; allowed are 1 to"),
-        ({"feature_rows": []}, "needs at least one entry"),
-        ({"feature_rows": [-1]}, "cannot be negative"),
-        ({"batch_sizes": [2]}, "adds up to 2 bags"),
+        ([feature(8, 0)], {}, "0 shards; allowed are 1 to"),
+        ([feature(-1)], {}, "out of range"),
+        ([feature(8)], {"bag_counts": [2]}, "adds up to 2 bags"),
+        ([feature(2**31)], {"id_type": torch.int32}, "cannot number 2147483648 rows"),
     ],
 )
-def test_a_bad_description_is_refused(options, message):
+def test_a_bad_description_is_refused(features, options, message):
     with pytest.raises(OP_ERRORS, match=message):
-        bucketize_one_bag(on_device([1]), **options)
+        sort_into_buckets(features, [1], [0, 1], **options)
 
 
 def repair(indices, offsets, dtype=torch.int64, report_faults=True):

@@ -34,6 +34,20 @@ def test_narrow_and_wide_tables_side_by_side(optimizer, precision):
     checked.train(steps=2, batch_size=3, weighted=True)
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("optimizer", FUSED_OPTIMIZERS)
+def test_the_dims_that_have_unrolled_kernels(optimizer, precision):
+    """Each table has rows that are read once and several times, and two features."""
+    tables = [(12, dim) for dim in (8, 16, 32, 64, 128)]
+    checked = CheckedModule(
+        tables,
+        feature_table_map=[0, 1, 2, 3, 4] * 2,
+        optimizer=optimizer,
+        weights_precision=precision,
+    )
+    checked.train(steps=2, batch_size=3)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "precision"),
     [

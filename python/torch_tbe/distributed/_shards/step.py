@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -109,13 +110,13 @@ class Step:
                     self._input_dist.routes.ranks.rank,
                 )
                 gathered += arrays
-            wait = dist.send(gathered)
+            wait = partial(_labelled, dist.send(gathered))
 
         result = self._of_sample_weights(gradients, wait) if needs_weights else None
         with self._failing_together(updates):
             for gradient in updates.values():
                 gradient.fetch_rows()
-        backward_pass.leave_for_the_end(EXCHANGE, _wait_for_all, wait)
+        backward_pass.wait_at_the_end(wait)
         for number, gradient in updates.items():
             options.shards[number].defer_update(gradient, bool(lookups[number].replicas))
         return result
@@ -123,7 +124,7 @@ class Step:
     def _of_sample_weights(
         self, gradients: dict[int, OutputGradient], wait: Callable[[], None]
     ) -> Tensor | None:
-        _wait_for_all([wait])
+        wait()
         with self._failing_together(gradients):
             of_received = [gradient.of_sample_weights() for gradient in gradients.values()]
         with profiler_label(EXCHANGE):
@@ -133,10 +134,9 @@ class Step:
         return None if result is None else result.div_(self._options.gradient_factor)
 
 
-def _wait_for_all(waits: list[Callable[[], None]]) -> None:
+def _labelled(wait: Callable[[], None]) -> None:
     with profiler_label(EXCHANGE):
-        for wait in waits:
-            wait()
+        wait()
 
 
 class _ShardedFunction(torch.autograd.Function):
