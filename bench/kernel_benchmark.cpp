@@ -98,10 +98,10 @@ void sort_entries(benchmark::State& state) {
     for (uint64_t& key : keys) key = random() % (1U << kRowBits);
     state.ResumeTiming();
     sort.run(result.data(), spare.data(), host::Team(),
-             [&](int64_t begin, int64_t end, Entry* target, auto see) {
+             [&](int64_t begin, int64_t end, Entry* target, auto count_key) {
                for (int64_t id = begin; id < end; ++id) {
                  target[id] = keys[id] << bit_width(size) | id;
-                 see(keys[id]);
+                 count_key(keys[id]);
                }
              });
   }

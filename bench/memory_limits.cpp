@@ -1,5 +1,5 @@
 // The least that any lookup or update must do: touch the cache lines of the given rows. Nothing is
-// pooled, sorted or written out. Like the kernels, it is unrolled for the common widths: with a
+// pooled, sorted or written out. Like the kernels, it is unrolled for rows of whole lines: with a
 // loop over each row's lines, a processor gets fewer rows ahead, and the kernels would beat it.
 #include <algorithm>
 #include <cstdint>
@@ -40,7 +40,7 @@ template <bool kWrite, CacheLevel kLevel, int kLines = 16>
 void touch(const Rows rows, int lines_ahead) {
   if constexpr (kLines > 0) {
     if (rows.bytes != int64_t{kLines} * kCacheLine) {
-      return touch<kWrite, kLevel, kLines / 2>(rows, lines_ahead);
+      return touch<kWrite, kLevel, kLines - 1>(rows, lines_ahead);
     }
   }
   const int64_t ahead = std::max<int64_t>(lines_ahead / tbe::divide_up(rows.bytes, kCacheLine), 2);

@@ -67,7 +67,7 @@ class RowPrefetcher {
   }
 
   // Shortly before its use. Otherwise each line would hold up the arithmetic that is to hide the
-  // wait for later rows.
+  // wait for later rows. It pays only where it is unrolled.
   TBE_INLINE void into_first_level(int64_t row) const { elements<host::CacheLevel::kFirst>(row); }
 
  private:
@@ -135,7 +135,7 @@ static __attribute__((noinline)) void update_runs(const Runs& runs, const RunSum
   for (int run = 0; run < count + kLag; ++run) {
     if (run < count) {
       prefetcher.from_memory(runs.row(run + prefetcher.ahead()));
-      prefetcher.into_first_level(runs.row(run + 1));
+      if constexpr (kVectors > 0) prefetcher.into_first_level(runs.row(run + 1));
       const int slot = run & (kSlots - 1);
       gradients[slot] = sums.of<kVectors>(runs, run, rooms + slot * room_stride,
                                           update.policy.changes_gradient());

@@ -9,7 +9,8 @@
 namespace tbe::cpu {
 namespace {
 
-// Sorts the ids of one feature. They keep the range that they have among those in bags.
+// Sorts the ids of one feature. Sorting moves no id to another feature, so each feature knows where
+// its buckets begin, and features can be sorted side by side.
 template <class Index, class Id>
 class FeatureSorter {
  public:
@@ -48,25 +49,25 @@ class FeatureSorter {
   }
 
   [[nodiscard]] bool copy() const {
-    const FeatureSorter own = *this;  // so that the compiler knows that no store changes it
+    const FeatureSorter self = *this;  // so that the compiler knows that no store changes it
     bool has_bad_index = false;
-    for (int64_t id = own.begin_; id < own.end_; ++id) {
-      int64_t row = own.indices_[id];
-      if (__builtin_expect(!own.table_.contains(row), false)) {
-        has_bad_index |= own.table_.is_bad(row);
-        row = own.table_.row_of(row);
+    for (int64_t id = self.begin_; id < self.end_; ++id) {
+      int64_t row = self.indices_[id];
+      if (__builtin_expect(!self.table_.contains(row), false)) {
+        has_bad_index |= self.table_.is_bad(row);
+        row = self.table_.row_of(row);
       }
-      own.ids_[id - own.strays_before_] = static_cast<Id>(row);
+      self.ids_[id - self.strays_before_] = static_cast<Id>(row);
     }
     if (weights_ != nullptr || result_.places != nullptr) {
       for (int64_t id = begin_; id < end_; ++id) put_weight(id, id - strays_before_);
     }
     int64_t part = begin_ - strays_before_;
-    own.for_each_output_row([&](int64_t row, int64_t first, int64_t end) {
+    self.for_each_output_row([&](int64_t row, int64_t first, int64_t end) {
       if (first == end) return;
-      own.result_.part_starts[part] = static_cast<int32_t>(first - own.strays_before_);
-      own.result_.part_rows[part] = static_cast<int32_t>(row);
-      own.result_.parts_of_ids[first] = static_cast<int32_t>(part++);
+      self.result_.part_starts[part] = static_cast<int32_t>(first - self.strays_before_);
+      self.result_.part_rows[part] = static_cast<int32_t>(row);
+      self.result_.parts_of_ids[first] = static_cast<int32_t>(part++);
     });
     *sizes_ = {part - (begin_ - strays_before_), end_ - begin_};
     return has_bad_index;
@@ -74,14 +75,14 @@ class FeatureSorter {
 
   // A counting sort. Between its two passes, parts_of_ids holds each id's shard.
   [[nodiscard]] bool split() const {
-    const FeatureSorter own = *this;
+    const FeatureSorter self = *this;
     bool has_bad_index = false;
-    for (int64_t id = own.begin_; id < own.end_; ++id) {
-      has_bad_index |= own.table_.is_bad(own.indices_[id]);
+    for (int64_t id = self.begin_; id < self.end_; ++id) {
+      has_bad_index |= self.table_.is_bad(self.indices_[id]);
       const int32_t shard =
-          own.sharding_.rows.shard_of(own.table_, own.table_.row_of(own.indices_[id]));
-      own.result_.parts_of_ids[id] = shard;
-      ++own.sizes_[shard].ids;
+          self.sharding_.rows.shard_of(self.table_, self.table_.row_of(self.indices_[id]));
+      self.result_.parts_of_ids[id] = shard;
+      ++self.sizes_[shard].ids;
     }
 
     struct Cursor {
@@ -95,20 +96,20 @@ class FeatureSorter {
       cursors[shard] = {start, start, -1};
       start += static_cast<int32_t>(sizes_[shard].ids);
     }
-    own.for_each_output_row([&](int64_t row, int64_t first, int64_t end) {
+    self.for_each_output_row([&](int64_t row, int64_t first, int64_t end) {
       for (int64_t id = first; id < end; ++id) {
-        const int32_t shard = own.result_.parts_of_ids[id];
+        const int32_t shard = self.result_.parts_of_ids[id];
         const auto [place, part, last_row] = cursors[shard];
-        const int64_t table_row = own.table_.row_of(own.indices_[id]);
-        own.ids_[place] =
-            static_cast<Id>(own.sharding_.rows.local_id(own.table_, table_row, shard));
-        own.put_weight(id, place);
-        // Without a branch, which could not be predicted. If no part starts here, the next that
-        // does overwrites the first two.
+        const int64_t table_row = self.table_.row_of(self.indices_[id]);
+        self.ids_[place] =
+            static_cast<Id>(self.sharding_.rows.local_id(self.table_, table_row, shard));
+        self.put_weight(id, place);
+        // Without a branch, which could not be predicted. If no part starts here, the start and
+        // the row go to an unused part, and the next part that does start overwrites them.
         const int32_t starts_part = last_row != row ? 1 : 0;
-        own.result_.part_starts[part] = place;
-        own.result_.part_rows[part] = static_cast<int32_t>(row);
-        own.result_.parts_of_ids[id] = part | (starts_part - 1);
+        self.result_.part_starts[part] = place;
+        self.result_.part_rows[part] = static_cast<int32_t>(row);
+        self.result_.parts_of_ids[id] = part | (starts_part - 1);
         cursors[shard] = {place + 1, part + starts_part, static_cast<int32_t>(row)};
       }
     });
@@ -126,7 +127,7 @@ class FeatureSorter {
   int64_t bags_;
   int64_t begin_;
   int64_t end_;
-  int64_t strays_before_;
+  int64_t strays_before_;  // the ids before the first bag, which only bad offsets leave
   Table table_;
   FeatureSharding sharding_;
   Buckets result_;

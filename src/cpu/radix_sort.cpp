@@ -23,7 +23,7 @@ struct Digit {
 
 // The loops below take entries in groups, and do all of a group's loads before its stores. That
 // is faster where the processor may not guess that a load is independent of earlier stores.
-constexpr int kGroup = 8;
+constexpr int kGroup = 4;
 
 template <class Body>
 TBE_INLINE void for_each_group(const Entry* begin, const Entry* end, Body&& body) {

@@ -17,9 +17,9 @@ class RadixSort {
 
   RadixSort(int64_t size, int first_bit, int key_bits);
 
-  // Sorts the entries that fill(begin, end, target, see) writes to target[begin] up to
-  // target[end]. It must call see(key) for each of them: one thread counts all digits of a key as
-  // it is written, which saves it a reading of the entries in every pass.
+  // Sorts the entries that fill(begin, end, target, count_key) writes to target[begin] up to
+  // target[end]. It must call count_key(key) for each of them: one thread counts all digits of a
+  // key as it is written, which saves it a reading of the entries in every pass.
   template <class Fill>
   void run(Entry* result, Entry* spare, const host::Team& team, Fill&& fill) const {
     // Each pass moves the entries to the other buffer, and the last must end in `result`.

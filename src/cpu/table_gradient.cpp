@@ -87,9 +87,9 @@ void TableGradient::reserve(Workspace& workspace) const {
 }
 
 // Fills in the piece's ids from `begin` to `end`. An id without a row gets one past the last.
-template <class See>
+template <class CountKey>
 void TableGradient::fill_entries(const Piece& piece, int64_t begin, int64_t end, Entry* entries,
-                                 const See see) const {
+                                 const CountKey count_key) const {
   const Table table = this->table();
   const int bits = source_bits_;
   const float* weights = batch_->ids.sample_weights;
@@ -107,7 +107,7 @@ void TableGradient::fill_entries(const Piece& piece, int64_t begin, int64_t end,
         row = table.row_of(row) == kNoRow ? table.rows : 0;
       }
       entries[id + to_table] = static_cast<Entry>(row) << bits | static_cast<Entry>(source);
-      see(row);
+      count_key(row);
     };
     if (is_sequence()) {
       for (int64_t id = begin; id < end; ++id) put(id, first + (id - piece.first_id) * step);
@@ -136,11 +136,11 @@ void TableGradient::group(Entry* entries, WeightedSource* weighted, const host::
   weighted_ = weighted;
   const RadixSort sort(ids_, source_bits_, bit_width(table().rows));
   auto* spare = workspace.spare_entries.get<Entry>(ids_);
-  sort.run(entries, spare, team, [&](int64_t begin, int64_t end, Entry* target, auto see) {
+  sort.run(entries, spare, team, [&](int64_t begin, int64_t end, Entry* target, auto count_key) {
     for_each_piece([&](const Piece& piece) {
       const int64_t first = std::max<int64_t>(begin - piece.ids_before, 0);
       const int64_t last = std::min(end - piece.ids_before, piece.ids);
-      if (first < last) fill_entries(piece, first, last, target, see);
+      if (first < last) fill_entries(piece, first, last, target, count_key);
     });
   });
   cut_into_parts();

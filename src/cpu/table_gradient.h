@@ -68,8 +68,9 @@ class TableGradient {
   [[nodiscard]] int64_t element_of(const Piece& piece, int64_t row) const;
   int64_t locate_sources();  // Returns how many an entry must tell apart.
   [[nodiscard]] size_t max_partial_sums() const;
-  template <class See>
-  void fill_entries(const Piece& piece, int64_t begin, int64_t end, Entry* entries, See see) const;
+  template <class CountKey>
+  void fill_entries(const Piece& piece, int64_t begin, int64_t end, Entry* entries,
+                    CountKey count_key) const;
   void cut_into_parts();
   [[nodiscard]] GradientRows gradient_rows(const host::Team& team, Workspace& workspace) const;
 

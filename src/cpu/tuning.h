@@ -25,7 +25,7 @@ constexpr int64_t kCachedGradientBytes = int64_t{512} << 10;
 // changing it changes the last bits of results.
 constexpr int64_t kRunChunk = kMaxSpanEntries / 2;
 
-constexpr int kMaxRadixBits = 12;
+constexpr int kMaxRadixBits = 13;
 
 // Sharing a table among threads costs a fraction more work, and a fixed amount for the barriers
 // (in the units of TableGradient::cost).

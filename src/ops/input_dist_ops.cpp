@@ -154,8 +154,9 @@ Tensor on_host(const Integers& values) {
 struct ReceivedBatch {
   BucketSize size = {};
   Integers feature_tables;
-  // As if of two ranks: the others, and this one. So the bags are in the order of the ranks, and
-  // no sum depends on who holds a table; but the sums to be sent lie together, ahead of the rest.
+  // Variable batch sizes with two "ranks": all other ranks, and this one. A lookup lays its output
+  // out by those, so the sums to be sent lie together, ahead of the ones that stay. The bags are
+  // still in the order of the real ranks, so that no sum depends on who holds a table.
   Integers batch_sizes;
   IdArrays next = {};
 };

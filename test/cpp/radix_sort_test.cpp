@@ -26,10 +26,10 @@ class RadixSort : public testing::TestWithParam<int> {
     std::vector<cpu::Entry> spare(keys.size());
     ThreadRuntime runtime(GetParam());
     sort.run(result.data(), spare.data(), host::Team(runtime, GetParam()),
-             [&](int64_t begin, int64_t end, cpu::Entry* target, auto see) {
+             [&](int64_t begin, int64_t end, cpu::Entry* target, auto count_key) {
                for (int64_t i = begin; i < end; ++i) {
                  target[i] = entries[i];
-                 see(keys[i]);
+                 count_key(keys[i]);
                }
              });
 

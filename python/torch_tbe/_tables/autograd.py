@@ -55,8 +55,8 @@ class FusedLookup(torch.autograd.Function):
         ctx.grouping = None  # A loss that is kept also keeps ctx. A second backward groups again.
         if (lease := lookup.lease) is not None:
             lease.require_same_tables()
-            if not keeps_graph():
-                ctx.kept = None  # or a loss that is kept would keep a store open
+        if not keeps_graph():
+            ctx.kept = None  # or a loss that is kept would keep the tables, or a store open
 
         result = None
         if weights_need_gradient:

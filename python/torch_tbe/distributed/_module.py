@@ -158,15 +158,16 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             return output
         finish = self._lookup.start(*arguments)
         if is_keyed_jagged(indices):
-            finish = partial(self._restore_duplicates, finish, indices)
+            finish = partial(self._restore_duplicates, finish, indices, torch.is_grad_enabled())
         return PendingEmbeddings(finish) if async_op else finish()
 
     def _restore_duplicates(
-        self, finish: Callable[[], Tensor | Embeddings], jagged: Any
+        self, finish: Callable[[], Tensor | Embeddings], jagged: Any, has_backward: bool
     ) -> Tensor | Embeddings:
         if isinstance(output := finish(), Embeddings):
             return output  # the reader has refused duplicates
-        return restore_duplicates(output, jagged, [each.table.dim for each in self._features])
+        with torch.set_grad_enabled(has_backward):
+            return restore_duplicates(output, jagged, [each.table.dim for each in self._features])
 
     def prefetch(
         self,

@@ -231,3 +231,19 @@ def test_the_profiler_names_lookup_update_cache_and_exchange():
         bags(*pack_bags([[1, 2]])).sum().backward()
     labels = {event.name for event in profile.events() if event.name.startswith("tbe::")}
     assert labels == {"tbe::lookup", "tbe::update", "tbe::cache", "tbe::exchange"}
+
+
+def hot_replica(world):
+    bags = ShardedEmbeddingBags(
+        [Table("t", 2, 4, weight_init_min=0, weight_init_max=0)],
+        {"learning_rate": 1},
+        {"t": Replicated()},
+        process_group=world.group,
+        comm_dtype=torch.float16,
+    )
+    (bags(*pack_bags([[1] * 300])) * 1024).sum().backward()
+    return bags.local_shard("t").weights[1].tolist()
+
+
+def test_the_sum_for_a_hot_replicated_row_may_exceed_the_range_of_comm_dtype():
+    assert on_ranks(2, hot_replica) == [[-300 * 1024] * 4] * 2

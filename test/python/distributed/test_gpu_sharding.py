@@ -4,6 +4,7 @@ On Gloo, several ranks share one card. NCCL wants a card for each, and is not te
 """
 
 import pytest
+import torch
 
 from support.ranks import World, on_ranks
 from support.sharded_runs import KINDS, NAMES, TABLES, Twins, on_ssd
@@ -30,6 +31,24 @@ def test_three_ranks_on_gloo(kind):
 def test_stored_shards_on_gloo():
     tables = [on_ssd(table, backend_type=BackendType.DRAM) for table in TABLES]
     on_ranks(2, training, dict.fromkeys(NAMES, RowWise()), tables)
+
+
+def prefetching_on_a_side_stream(world):
+    twins, side = (
+        Twins(world, KINDS["mixed"](world.size), device="cuda").fill(),
+        torch.cuda.Stream(),
+    )
+    for seed in range(6):
+        arguments = twins.arguments(twins.draw(seed))
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            twins.bags.prefetch(**arguments)
+        twins.step(seed, arguments=arguments)
+    twins.check()
+
+
+def test_a_prefetch_may_run_on_another_stream():
+    on_ranks(2, prefetching_on_a_side_stream)
 
 
 def test_one_rank():

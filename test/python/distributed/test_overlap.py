@@ -33,6 +33,8 @@ def pipelined(world, kind, ahead):
         for twins in plain, early:
             twins.bags.fused_optimizer.param_groups[0]["lr"] = 0.1 / (step + 1)
         expected = backward(plain.bags(**batch))
+        if (weights := batch.get("per_sample_weights")) is not None:
+            expected_gradient, weights.grad = weights.grad, None
         with counting_bytes(world) as sent:
             pending = early.bags(**batch, async_op=True)
         assert len(sent) == 2 + (tables is not TABLES)
@@ -40,8 +42,8 @@ def pipelined(world, kind, ahead):
             early.bags.prefetch(**later)
         assert_same_bits(backward(pending.wait()), expected)
         assert pending.wait() is pending.wait()
-        if "per_sample_weights" in batch:  # it has had the same gradient twice
-            assert (batch["per_sample_weights"].grad != 0).any() or len(batch["indices"]) == 0
+        if weights is not None:
+            assert_same_bits([weights.grad], [expected_gradient])
     assert_same_bits(local_tensors(early.bags), local_tensors(plain.bags))
 
 
@@ -64,11 +66,12 @@ def unused_prefetches(world):
     bags.prefetch(*batch)
     assert bags(*pack_bags([[5]])).tolist() == [[5]]
     assert copy.deepcopy(bags, {id(world.group): world.group})(*batch).tolist() == [[1], [2]]
-    batch[0].add_(2)
-    assert bags(*batch).tolist() == [[3], [4]]
+    if world.rank == 1:
+        batch[0].add_(2)
+    assert bags(*batch).flatten().tolist() == batch[0].tolist() == [[1, 2], [3, 4]][world.rank]
     bags.prefetch(*batch)
     bags.reshard({"t": RowWise()})
-    assert bags(*batch).tolist() == [[3], [4]]
+    assert bags(*batch).flatten().tolist() == batch[0].tolist()
 
     batches = [pack_bags([[row]]) for row in range(9)]
     for each in batches:
@@ -87,8 +90,6 @@ def mistakes(world):
     with pytest.raises(ValueError, match="index 10 at position 0"):
         bags.prefetch(*pack_bags([[9 + world.rank]]))
     bags.prefetch(*batch)
-    with pytest.raises(ValueError, match="the batch that was prefetched"):
-        bags(*(batch if world.rank == 0 else pack_bags([[1, 2]])))
     with pytest.raises(ValueError, match="on all ranks alike"):
         (bags if world.rank == 0 else bags.prefetch)(*batch)
     assert bags(*batch).tolist() == [[1], [2]]

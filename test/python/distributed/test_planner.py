@@ -122,9 +122,29 @@ def test_the_last_byte_can_be_used_and_no_more():
         make_plan(tables, 3, memory=RankMemory(device=MIB - 1))
 
 
+def test_replicas_give_way_to_tables_that_need_their_room():
+    tables = [
+        Table("a", 500_000, 16),
+        Table("b", 500_000, 16),
+        Table("hot", 1000, 16, pooling_factor=100),
+    ]
+    assert make_plan(tables, 2)["hot"] == Replicated()
+    assert make_plan(tables, 2, memory=RankMemory(device=32_032_000))["hot"] == RowWise((0, 1))
+
+
+def test_a_hot_table_of_one_row_is_replicated():
+    tables = [Table("large", 10**6, 16), Table("hot", 1, 16, pooling_factor=100)]
+    assert make_plan(tables, 4)["hot"] == Replicated()
+
+
 @pytest.mark.parametrize(
     ("table", "options", "message"),
     [
+        (
+            Table("t", 10**6, 64, fused_params=ON_SSD),
+            {"memory": [RankMemory(ssd=0), RankMemory(host=128 * MIB)]},
+            "no ranks have both host and ssd memory",
+        ),
         (
             Table("t", 1024, 512),
             {"fixed": {"t": TableWise(1)}, "memory": RankMemory(device=MIB)},

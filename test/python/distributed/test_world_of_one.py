@@ -1,5 +1,7 @@
 """Alone, a sharded module looks plain batches up directly. That must not show in any result."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -62,3 +64,22 @@ def test_a_backward_after_a_reshard_raises():
     bags.reshard({"a": RowWise()})
     with pytest.raises(RuntimeError, match="resharded between"):
         output.sum().backward()
+
+
+def test_the_batch_may_be_refilled_before_its_backward():
+    bags, single = twins()
+    batch = (*draw(), torch.rand(240))
+    single(*batch).sum().backward()
+    output = bags(*batch)
+    for tensor in batch:
+        tensor.zero_()
+    output.sum().backward()
+    assert_same_bits([bags.local_shard(n).weights for n in "ab"], single.split_embedding_weights())
+
+
+def test_a_loss_that_is_kept_does_not_keep_the_tables():
+    bags, _ = twins()
+    weights, loss = weakref.ref(bags.local_shard("a").weights), bags(*draw()).sum()
+    loss.backward()
+    del bags
+    assert weights() is None

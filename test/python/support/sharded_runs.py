@@ -148,10 +148,10 @@ class Twins:
             arguments["batch_size_per_feature"] = sizes if len(set(sizes)) > 1 else None
         return arguments
 
-    def step(self, seed, weighted=False, variable=False):
+    def step(self, seed, weighted=False, variable=False, arguments=None):
         """One step on both sides. Checks this rank's output and per-sample gradient."""
         batch, rank = self.draw(seed, variable), self.world.rank
-        arguments = self.arguments(batch, weighted, variable)
+        arguments = arguments or self.arguments(batch, weighted, variable)
         output = self.bags(**arguments)
         pooled, sequences = output if isinstance(output, Embeddings) else (output, {})
         outputs = [pooled, *sequences.values()]

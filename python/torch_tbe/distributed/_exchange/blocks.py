@@ -23,13 +23,16 @@ class Blocks:
         return [size for of_rank in zip(*self.sizes, strict=True) for size in of_rank]
 
     def starts(self, own: Sequence[int]) -> list[int]:
-        """Of each array's block for each rank, in one list. ``own`` stands for those left out."""
+        """Where each array's block for each rank starts in the message, in one list.
+
+        ``own`` has the starts to list for the blocks that are left out, which lie elsewhere.
+        """
         count = len(self.sizes)
         starts = [*accumulate(self._in_order(), initial=0)][:-1]
         starts[self._rank * count : (self._rank + 1) * count] = own
         return [start for array in range(count) for start in starts[array::count]]
 
-    def within(self, arrays: Sequence[Tensor]) -> Tensor | None:
+    def view_of(self, arrays: Sequence[Tensor]) -> Tensor | None:
         """The message itself, if only one array has blocks. They are the start of that array."""
         if self.total not in self.per_array:
             return None

@@ -15,6 +15,7 @@ class Status(NamedTuple):
     is_weighted: int = False
     needs_weights_gradient: int = False
     settings: int = 0  # a hash of what the ranks must agree on
+    prefetched: int = 0  # the number of the batch, if its ids were sent ahead
 
 
 class Header(NamedTuple):
@@ -22,6 +23,7 @@ class Header(NamedTuple):
 
     of_any: Status
     settings_agree: bool
+    prefetches_agree: bool
     faults: list[int]  # the bad indices and offsets of each rank
     distinct_rows: list[list[int]]  # for each rank and replicated table
     bucket_sizes: Tensor  # this rank's own
@@ -33,14 +35,15 @@ class HeaderExchange:
 
     def __init__(self, routes: Routes) -> None:
         ranks = self._ranks = routes.ranks
-        # So many of the status and of bucketize's counts go to every rank.
+        # A rank's numbers are its status and then bucketize's counts. The first few go to every
+        # rank. Two follow for each bucket, its parts and its ids, and go to those that get it.
         common = self._common = len(Status._fields) + 1 + routes.replica_count
-        chosen = [
-            [*range(common), *(common + 2 * bucket + half for bucket in own for half in (0, 1))]
-            for own in routes.buckets_of_ranks
+        positions = [
+            [*range(common), *(common + 2 * bucket + i for bucket in buckets for i in (0, 1))]
+            for buckets in routes.buckets_of_ranks
         ]
-        self._chosen = ranks.upload([position for of_rank in chosen for position in of_rank])
-        self._sent = list(map(len, chosen))
+        self._positions = ranks.upload([each for of_rank in positions for each in of_rank])
+        self._sent = list(map(len, positions))
         self._received = [self._sent[ranks.rank]] * ranks.size
         self._no_counts = ranks.upload([0] * (1 + routes.replica_count + 2 * routes.bucket_count))
 
@@ -48,7 +51,7 @@ class HeaderExchange:
         """``counts`` are those of a batch's buckets, if any are to be sent."""
         ranks, common, fields = self._ranks, self._common, len(status)
         own = torch.cat([ranks.upload(status), self._no_counts if counts is None else counts])
-        received = ranks.exchange(own.index_select(0, self._chosen), self._sent, self._received)
+        received = ranks.exchange(own.index_select(0, self._positions), self._sent, self._received)
         on_host = torch.cat([own, received]).cpu()
         received = on_host[len(own) :]
         rows = received.view(ranks.size, -1)[:, :common].tolist()
@@ -56,6 +59,7 @@ class HeaderExchange:
         return Header(
             Status(*map(max, zip(*statuses, strict=True))),
             all(each.settings == status.settings for each in statuses),
+            all(each.prefetched == status.prefetched for each in statuses),
             [row[fields] for row in rows],
             [row[fields + 1 :] for row in rows],
             on_host[common : len(own)],

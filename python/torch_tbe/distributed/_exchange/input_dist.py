@@ -42,6 +42,17 @@ class InputDist:
         self._arguments = self.routed, header.received, buckets, weights
         message, sent, received = exchange.pack_ids(*self._arguments)
         self.transfer = routes.ranks.start_exchange(message, sent, received)
+        self._stream = torch.cuda.current_stream(message.device) if message.is_cuda else None
+
+    def follow_current_stream(self) -> None:
+        """A prefetch may have run on another stream, which must not reuse its memory too soon."""
+        if self._stream is None:
+            return
+        if (current := torch.cuda.current_stream(self._stream.device)) != self._stream:
+            current.wait_stream(self._stream)
+            for tensor in *self.buckets, self._arguments[-1], self.transfer.received:
+                if tensor is not None:
+                    tensor.record_stream(current)
 
     def receive(self) -> list[exchange.ReceivedBatch]:
         """The batch of each of this rank's lookups."""

@@ -27,7 +27,7 @@ class OutputDist:
         ranks = self._ranks = input_dist.routes.ranks
         made = Blocks(input_dist.traffic.sums_made, ranks.rank)
         asked = Blocks(input_dist.traffic.sums_asked, ranks.rank)
-        if (message := made.within(sums)) is None:
+        if (message := made.view_of(sums)) is None:
             parts = zip(sums, made.per_array, made.sizes, strict=True)
             message = made.join(
                 [each[:sent].split_with_sizes(sizes) for each, sent, sizes in parts]
@@ -104,7 +104,7 @@ class GradientDist:
             sent = Blocks([list(map(len, each)) for each in blocks], ranks.rank)
             message = sent.join(blocks)
             received = Blocks([*received.sizes, *(each.sizes for each in gathered)], ranks.rank)
-        in_place = None if gathered else received.within(self.of_sums)
+        in_place = None if gathered else received.view_of(self.of_sums)
         transfers = [ranks.start_exchange(message, sent.per_rank, received.per_rank, in_place)]
 
         def finish() -> None:
@@ -114,10 +114,10 @@ class GradientDist:
             if in_place is not None:
                 return
             blocks = received.split(arrived)
-            for target, own, size in zip(self.of_sums, blocks, received.per_array, strict=False):
-                torch.cat(own, out=target[:size])
-            for array, own in zip(gathered, blocks[len(self.of_sums) :], strict=True):
-                own[ranks.rank] = array.own
-                torch.cat(own, out=array.of_all)
+            for target, parts, size in zip(self.of_sums, blocks, received.per_array, strict=False):
+                torch.cat(parts, out=target[:size])
+            for array, parts in zip(gathered, blocks[len(self.of_sums) :], strict=True):
+                parts[ranks.rank] = array.own
+                torch.cat(parts, out=array.of_all)
 
         return finish

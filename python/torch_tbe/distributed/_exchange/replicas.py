@@ -2,6 +2,8 @@
 
 import operator
 
+from torch import Tensor
+
 from ..._ops import RowGradients, row_gradients_of_size
 from ..._tables.gradient import OutputGradient
 from .output_dist import Gathered
@@ -26,11 +28,14 @@ def gather_by_row(
     )
     sums = RowGradients(
         own_rows.new_empty(sum(rows)),
-        own.values.new_empty(sum(elements)),
+        own_values.new_empty(sum(elements)),
         [count for each in counts for count in each],
     )
-    per_row = own_rows.itemsize // dtype.itemsize  # the rows' bits travel among the values
-    return OutputGradient.of_rows(own.lookup, tables * len(counts), sums), [
-        Gathered(own_rows.view(dtype), [n * per_row for n in rows], sums.rows.view(dtype)),
-        Gathered(own_values.to(dtype), elements, sums.values),
-    ]
+
+    def as_bits(mine: Tensor, sizes: list[int], of_all: Tensor) -> Gathered:
+        """In the message's dtype, but not rounded: a hot row's sum could overflow FP16."""
+        scale = mine.itemsize // dtype.itemsize
+        return Gathered(mine.view(dtype), [size * scale for size in sizes], of_all.view(dtype))
+
+    arrays = [as_bits(own_rows, rows, sums.rows), as_bits(own_values, elements, sums.values)]
+    return OutputGradient.of_rows(own.lookup, tables * len(counts), sums), arrays

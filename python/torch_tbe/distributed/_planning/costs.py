@@ -24,7 +24,7 @@ _ROW_NUMBER_BYTES = 8
 _DISK_FACTOR = 3
 _KEY_BYTES = 24
 _WRITE_BUFFER_BYTES = 128 << 20
-_ROWS_PER_BYTE_OF_DISK_INDEX = 64  # bytes of rows for each byte of RocksDB's index
+_DISK_INDEX_RATIO = 64  # bytes of rows for each byte of RocksDB's index
 _FILTER_BYTES = 2
 _HASH_ENTRY_BYTES = 64
 
@@ -101,7 +101,7 @@ class Costs:
             return [size, 0, 0]
         if group.store_options.directory is None:
             return [0, size + _HASH_ENTRY_BYTES, 0]
-        index = _FILTER_BYTES + size / _ROWS_PER_BYTE_OF_DISK_INDEX
+        index = _FILTER_BYTES + size / _DISK_INDEX_RATIO
         return [0, index, _DISK_FACTOR * (size + _KEY_BYTES)]
 
     def rows_per_shard(self, name: str, shards: Tensor) -> Tensor:

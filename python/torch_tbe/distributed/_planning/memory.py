@@ -66,6 +66,10 @@ def require_room(what: str, needed: Tensor, left: Tensor) -> None:
 def no_room_for(name: str, needed: Sequence[float], left: Tensor) -> ValueError:
     """For a table that fits in no number of equal shards. It names the scarcest kind."""
     kind = max(range(len(KINDS)), key=lambda k: needed[k] / (float(left[:, k].sum()) + 1))
+    if left[:, kind].isinf().any():
+        return ValueError(
+            f"table {name!r} does not fit: no ranks have both host and ssd memory for it"
+        )
     size, total, most = (
         checks.format_bytes(math.ceil(each))
         for each in (needed[kind], left[:, kind].sum(), left[:, kind].max())

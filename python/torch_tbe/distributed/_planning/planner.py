@@ -20,9 +20,10 @@ from .placements import Placement, Replicated, RowWise, TableWise
 from .plan import ShardingPlan, read_plan
 
 _TOLERATED_IMBALANCE = 1.2  # the busiest rank's memory or lookups, over its share
-# For each attempt, the most of a rank's share that one shard may be.
-_LARGEST_SHARDS = (math.inf, 1 / 2, 1 / 4, 1 / 8, 1 / 32, 0)
-# How far over its share a rank may go, if a table has no place within the one before.
+# For each attempt, the most of a rank's share that one shard may be, and whether tables may be
+# replicated. The last needs the least memory.
+_ATTEMPTS = [*((size, True) for size in (math.inf, 1 / 2, 1 / 4, 1 / 8, 1 / 32, 0)), (0, False)]
+# How far over its share a rank may go. Each is tried if the table found no place under the last.
 _CEILINGS = (_TOLERATED_IMBALANCE, 1.5, 3, math.inf)
 _WORTHWHILE_GAIN = 1.05  # in balance, for smaller shards
 _MAX_REPLICATED_BYTES = 1 << 20
@@ -73,11 +74,11 @@ def complete_plan(
     planner = _Planner(costs, read_limits(memory, costs.world_size), given)
     best: dict[str, Placement] | None = None
     least_imbalance = math.inf
-    for largest_shard in _LARGEST_SHARDS:
+    for attempt in _ATTEMPTS:
         try:
-            placements, imbalance = planner.attempt(largest_shard)
+            placements, imbalance = planner.attempt(*attempt)
         except ValueError:
-            if best is None and largest_shard == _LARGEST_SHARDS[-1]:
+            if best is None and attempt == _ATTEMPTS[-1]:
                 raise
             continue
         is_even = imbalance <= _TOLERATED_IMBALANCE
@@ -121,8 +122,8 @@ class _Planner:
         if limits[:, DEVICE].isfinite().all():
             weights[:, 0] = limits[:, DEVICE].clamp(min=1)
         self._shares = totals * weights / weights.sum(0)
-        self._parts = {name: (whole / totals).tolist() for name, whole in self._whole.items()}
-        self._free = sorted(free, key=lambda name: -max(self._parts[name]))
+        self._fractions = {name: (whole / totals).tolist() for name, whole in self._whole.items()}
+        self._free = sorted(free, key=lambda name: -max(self._fractions[name]))
 
     def _row_bytes(self, name: str) -> list[float]:
         return self._costs.row_bytes(name, self._costs.tables[name][0].dim)
@@ -166,14 +167,19 @@ class _Planner:
             (count for count in counts if count >= at_least), counts[-1] if counts else None
         )
 
-    def attempt(self, largest_shard: float) -> tuple[dict[str, Placement], float]:
+    def attempt(self, largest_shard: float, replicates: bool) -> tuple[dict[str, Placement], float]:
         """All placements, and the busiest rank's load over its share."""
         used, placements, size = self._used.clone(), dict(self._settled), self._costs.world_size
         for name in self._free:
-            wanted = max(self._parts[name]) * size / largest_shard if largest_shard else size
+            wanted = max(self._fractions[name]) * size / largest_shard if largest_shard else size
             placement = self._place(name, used, math.ceil(min(wanted, size)))
             cost = self._costs.of(name, placement)
-            if isinstance(placement, RowWise) and self._is_small_and_hot(name):
+            is_too_hot = self._fractions[name][1] * size > _TOLERATED_IMBALANCE
+            if (
+                replicates
+                and (is_too_hot or isinstance(placement, RowWise))
+                and self._is_small_and_hot(name)
+            ):
                 copies = self._costs.of(name, Replicated())
                 sends_less = copies[:, TRAFFIC].sum() < cost[:, TRAFFIC].sum()
                 if sends_less and (self._left(used + copies) >= 0).all():
@@ -184,7 +190,7 @@ class _Planner:
         return placements, float((used[:, _BALANCED] / self._shares / mean.clamp(min=1)).max())
 
     def _is_small_and_hot(self, name: str) -> bool:
-        of_memory, of_lookups = self._parts[name]
+        of_memory, of_lookups = self._fractions[name]
         return bool(self._whole[name][0] <= _MAX_REPLICATED_BYTES) and of_lookups > of_memory
 
     def _place(self, name: str, used: Tensor, at_least: int) -> Placement:

@@ -1,6 +1,5 @@
 """The lookup of a world of one, which needs no exchange."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +15,9 @@ from ..._torch_internals import uncompiled
 
 
 class DirectLookup:
-    """In a world of one, tables that form one group and only sum are an unsharded module's.
+    """Looks a batch up as an unsharded module does, without sorting it into buckets.
 
-    A good batch then needs no buckets. Any other goes the usual way, which repairs or refuses it.
+    It serves one rank with one group of tables, whose bags are summed and not clipped.
     """
 
     def __init__(
@@ -32,6 +31,7 @@ class DirectLookup:
     def run(
         self, inputs: Sequence[Any], anchor: Tensor, dtype: torch.dtype, is_training: bool
     ) -> Tensor | None:
+        """``None`` if the batch must go the usual way, which also repairs or refuses a bad one."""
         tables, (indices, offsets, weights, wanted, sizes) = self._tables, inputs
         is_plain = type(indices) is type(offsets) is Tensor and wanted is sizes is None
         if not (is_plain and tables.is_fused) or tables.frozen:
@@ -39,15 +39,18 @@ class DirectLookup:
         buffers = tables.clock.tensors.buffers
         lookup = tables.begin_lookup(buffers, buffers, is_training=is_training)
         lookup = lookup._replace(output_dtype=dtype, bounds_check_mode=self._mode)
-        batch = tables.make_batch(indices, offsets, weights, None)
-        with contextlib.suppress(ValueError, TypeError, RuntimeError):
+        try:
             if not torch.is_grad_enabled():
-                return lookup.pool(batch)
+                return lookup.pool(tables.make_batch(indices, offsets, weights, None))
+            # As on several ranks, the caller may refill its tensors before the backward.
+            weights = weights.clone() if isinstance(weights, Tensor) else weights
+            batch = tables.make_batch(indices.clone(), offsets.clone(), weights, None)
             output: Tensor = FusedLookup.apply(
                 (lookup, self._updates, batch, None), weights, anchor
             )
-            return output
-        return None
+        except (ValueError, TypeError, RuntimeError):
+            return None
+        return output
 
 
 class _CheckedUpdater:

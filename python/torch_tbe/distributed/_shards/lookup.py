@@ -102,33 +102,36 @@ class ShardedLookup:
         return finish
 
     def _send(
-        self, inputs: Sequence[Any], settings: tuple[Any, ...] | None
+        self, inputs: Sequence[Any], settings: tuple[Any, ...] | None, anew: bool = False
     ) -> tuple[LocalBatch, InputDist, Status]:
         """Starts to send the ids, unless they were prefetched. A prefetch has no ``settings``."""
         errors, status, counts = DeferredErrors(self._ranks), Status(has_failed=True), None
         with errors:
             batch = self._reader.read(*inputs)
-            prefetched = 0 if settings is None else self._prefetched.number_of(batch)
+            prefetched = 0 if settings is None or anew else self._prefetched.number_of(batch)
             if not prefetched:
                 input_dist = InputDist(self._routes, batch)
                 counts = input_dist.buckets.counts
             weights = batch.sample_weights
             needs_gradient = weights is not None and weights.requires_grad
-            digest = hash((prefetched, *(settings or ())))
-            status = Status(False, weights is not None, needs_gradient, digest)
+            digest = hash(settings or ())
+            status = Status(False, weights is not None, needs_gradient, digest, prefetched)
         header = self._headers.exchange(status, counts)
         if header.of_any.has_failed:
             errors.raise_any()
         if not header.settings_agree:
             raise ValueError(
-                "the ranks differ in grad mode, train() or eval(), frozen tables, the batch that "
-                "was prefetched or hyper-parameters such as the learning rate; change these on "
-                "all ranks alike"
+                "the ranks differ in the call that they make, grad mode, train() or eval(), frozen "
+                "tables or hyper-parameters such as the learning rate; change these on all ranks "
+                "alike"
             )
+        if not header.prefetches_agree:
+            return self._send(inputs, settings, anew=True)
         if any(header.faults):
             self._reader.report(batch, header.faults, self._ranks)
         if prefetched:
             input_dist = self._prefetched.take(prefetched)
+            input_dist.follow_current_stream()
         else:
             input_dist.send(header)
         return batch, input_dist, header.of_any

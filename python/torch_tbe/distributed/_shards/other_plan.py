@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from .._planning.placements import Box
+from .._planning.placements import Box, boxes
 from .._ranks import Ranks
 from .._values import PIECE_BYTES, ShardedValues
 from .memory import MemoryShards, key_of
@@ -36,10 +36,13 @@ def in_own_plan(
         moves = []
         for (shards, table), entries, of_ranks in zip(tables, saved, of_tables, strict=True):
             config = shards.group.tables[table]
-            if all(of_ranks) and _has_each_row_once(of_ranks, config.rows):
-                boxes = {r: Box(range(*s), range(config.dim)) for r, s in enumerate(of_ranks)}
+            if not (all(of_ranks) and _has_each_row_once(of_ranks, config.rows)):
+                continue
+            columns = range(config.dim)
+            held = {r: Box(range(a, b), columns) for r, (a, b) in enumerate(of_ranks) if a < b}
+            if held != boxes(config, shards.placements[table], ranks.size):
                 own = [each.local.to(ranks.device).contiguous() for each in entries.values()]
-                old = OldShards({rank: box for rank, box in boxes.items() if box.rows}, own)
+                old = OldShards(held, own)
                 moves.append((entries, TableMove(shards, table, shards.placements[table], old)))
         move = MemoryMove([table for _, table in moves], ranks, PIECE_BYTES)
     move.run()
@@ -55,7 +58,7 @@ def in_own_plan(
 def _saved_entries(
     shards: MemoryShards, table: int, state_dict: Mapping[str, Any]
 ) -> dict[str, ShardedValues]:
-    """That of each quantity; none unless all are blocks of whole rows, and fit this table."""
+    """The table's weights and states by key. Empty unless they fit it, and have whole rows."""
     prefix, own = f"{TABLES_KEY}.{shards.group.tables[table].name}.", shards.entries(table)
     result = {}
     for quantity in shards.storage.quantities:

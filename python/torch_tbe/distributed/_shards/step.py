@@ -70,7 +70,8 @@ class Step:
 
     def finish(self, anchor: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
         """The pooled output, and then each sequence."""
-        if not any(self._needs):  # Frozen tables still have a backward: DDP awaits the anchor.
+        # An update counts as needed even if all tables are frozen, since DDP awaits the anchor.
+        if not any(self._needs):
             return self.receive(dtype)
         if not self._needs.update:  # If only another rank needs it, this one must still take part.
             anchor = anchor.new_empty(0).requires_grad_()
