@@ -75,7 +75,7 @@ struct RowSet {
   // Returns whether the row is new. claim(slot, key) fills the slot if it is empty, and returns
   // what it held before.
   template <class Claim>
-  TBE_INLINE bool insert(int32_t replica, int64_t row, Claim&& claim) const {
+  [[nodiscard]] TBE_INLINE bool insert(int32_t replica, int64_t row, Claim&& claim) const {
     const Slot key = row * replicas + replica;
     for (uint64_t at = mix(0, key);; ++at) {
       const Slot found = claim(slots + (at & (size - 1)), key);

@@ -127,7 +127,8 @@ static __attribute__((noinline)) void update_runs(const Runs& runs, const RunSum
   alignas(Formula) char formulas[kSlots][sizeof(Formula)];
   float* gradients[kSlots] = {};
   float scales[kSlots] = {};
-  alignas(host::kCacheLine) float rooms[kSlots * (kVectors > 0 ? kVectors * kLanes : kMaxDim)];
+  alignas(
+      host::kCacheLine) float rooms[kSlots * (kVectors > 0 ? int64_t{kVectors} * kLanes : kMaxDim)];
   const int64_t room_stride = round_up(table.dim, kLanes);
 
   const int count = runs.count();
