@@ -213,7 +213,7 @@ def as_member(kind: type[_Enum], value: object, argument: str) -> _Enum:
 
 def float_dtype(value: object, argument: str) -> torch.dtype:
     """The dtype that a SparseType or a dtype names, if tables can be trained in it."""
-    if not isinstance(value, torch.dtype):
+    if not isinstance(value, torch.dtype | None):
         value = as_member(SparseType, value, argument)
     for dtype, sparse_type in SPARSE_TYPES.items():
         if value in (dtype, sparse_type):

@@ -21,6 +21,9 @@ class Peers(Protocol):
     def first_error(self, own: BaseException | None) -> BaseException | None:
         """An error for this rank to raise, if any rank has one. It raises if a rank is gone."""
 
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """If the body raises on one rank, then all ranks raise."""
+
 
 class Transaction:
     """The body of ``with`` prepares: it checks, reads and allocates, and lists the changes here.

@@ -19,12 +19,11 @@ from .._interop.wrappers import KnowsItsWrappers
 from .._modules.moves import effect_of
 from .._tables import parameters
 from .._tables.transaction import Transaction
-from ..optim import CombinedOptimizer, KeyValueEmbeddingFusedOptimizer
+from ..optim import CombinedOptimizer
 from ._exchange.batch import BatchReader, Feature
-from ._planning.costs import Costs
 from ._planning.groups import read_tables
 from ._planning.placements import Placement
-from ._planning.plan import ShardingPlan, read_plan
+from ._planning.plan import ShardingPlan, costs_like, read_plan
 from ._planning.planner import complete_plan
 from ._ranks import Ranks
 from ._shards import pretrained
@@ -33,8 +32,7 @@ from ._shards.lookup import ShardedLookup
 from ._shards.memory import MemoryShards
 from ._shards.memory_move import prepare_move
 from ._shards.opening import open_stored
-from ._shards.optimizers import ShardsOptimizer
-from ._shards.other_plan import in_own_plan
+from ._shards.optimizers import ShardsOptimizer, StoredShardsOptimizer
 from ._shards.outputs import Embeddings, PendingEmbeddings
 from ._shards.shards import LocalShard, Shards
 from ._shards.stored_move import StoredMove
@@ -91,7 +89,7 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
         with ranks.together():
             tables, groups = read_tables(tables, fused_params)
             self._comm_dtype = float_dtype(comm_dtype, "comm_dtype")
-            self._plan = complete_plan(tables, Costs(groups, ranks.size), plan)
+            self._plan = complete_plan(tables, costs_like(plan, groups, ranks.size), plan)
         ranks.require_same("their tables", [repr(replace(t, fused_params=None)) for t in tables])
         ranks.require_same(
             "fused_params", [f"{g.names}: {g.settings()}, {g.on_ssd=}" for g in groups]
@@ -158,16 +156,16 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             return output
         finish = self._lookup.start(*arguments)
         if is_keyed_jagged(indices):
-            finish = partial(self._restore_duplicates, finish, indices, torch.is_grad_enabled())
-        return PendingEmbeddings(finish) if async_op else finish()
+            finish = partial(self._restore_duplicates, finish, indices)
+        pending = PendingEmbeddings(finish)
+        return pending if async_op else pending.wait()
 
     def _restore_duplicates(
-        self, finish: Callable[[], Tensor | Embeddings], jagged: Any, has_backward: bool
+        self, finish: Callable[[], Tensor | Embeddings], jagged: Any
     ) -> Tensor | Embeddings:
         if isinstance(output := finish(), Embeddings):
             return output  # the reader has refused duplicates
-        with torch.set_grad_enabled(has_backward):
-            return restore_duplicates(output, jagged, [each.table.dim for each in self._features])
+        return restore_duplicates(output, jagged, [each.table.dim for each in self._features])
 
     def prefetch(
         self,
@@ -211,10 +209,7 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
                     for shards in self.memory_shards
                     if shards.pending is None
                 ),
-                *(
-                    KeyValueEmbeddingFusedOptimizer(shards.table_set)
-                    for shards in self.stored_shards
-                ),
+                *(StoredShardsOptimizer(shards) for shards in self.stored_shards),
             ]
             if not optimizers:
                 raise ValueError("the tables' optimizer is NONE; use a ShardedSparseOptimizer")
@@ -240,7 +235,8 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             self._require_same_plan(new, f"piece_bytes={limit}")
             if new != dict(self._plan):
                 self._prepare_move(new, limit, transaction)
-                transaction.on_commit(self._follow, ShardingPlan(new, Costs(groups, ranks.size)))
+                costs = costs_like(self._plan, groups, ranks.size)
+                transaction.on_commit(self._follow, ShardingPlan(new, costs))
 
     def _prepare_move(
         self, plan: Mapping[str, Placement], piece_bytes: int, transaction: Transaction
@@ -397,12 +393,13 @@ class ShardedEmbeddingBags(KnowsItsWrappers):
             return
         try:
             with Transaction(self._ranks) as transaction:
-                self._ranks.require_same("their state dicts", ["tables" if own else "no tables"])
+                summary = sharded_state_dict.summary(self._groups, own)
+                self._ranks.require_same("their state dicts", summary)
                 if not own:
                     missing = sharded_state_dict.own_entries(self.state_dict(), "")
                     missing_keys += [prefix + key for key in missing]
                     return
-                own = in_own_plan(self.memory_shards, own, self._ranks)
+                own = sharded_state_dict.with_own_rows(self.memory_shards, own)
                 with self._ranks.together():
                     unexpected = sharded_state_dict.prepare_load(self._groups, own, transaction)
                 unexpected_keys += [prefix + key for key in unexpected]

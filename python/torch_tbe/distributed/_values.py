@@ -125,7 +125,8 @@ class ShardedValues(Placeholder):
             first = self.corner[axis] - (saved.corner[axis] if is_sharded else 0)
             if not 0 <= first <= part.shape[axis] - size:
                 raise ValueError(
-                    f"{label} is of another rank or plan; load_checkpoint() moves rows between them"
+                    f"{label} is of another rank or plan: the ranks' dicts lack some rows, or "
+                    "column-wise shards differ; load_checkpoint() can move those"
                 )
             part = part.narrow(axis, first, size)
         return part

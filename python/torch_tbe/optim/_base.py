@@ -1,12 +1,13 @@
 """The bases of this package's optimizers."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from .._tables.transaction import Transaction
+from .._tables.transaction import Peers, Transaction
 
 
 class CheckedOptimizer(torch.optim.Optimizer):
@@ -18,8 +19,22 @@ class CheckedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in place. A dict that does not fit raises before any table's state changes."""
-        with Transaction() as transaction:
-            self.prepare_load(state_dict, transaction)
+        peers = self.peers()
+        with Transaction(peers) as transaction:
+            state_dict = self.with_own_rows(state_dict)
+            with nullcontext() if peers is None else peers.together():
+                self.prepare_load(state_dict, transaction)
+
+    def peers(self) -> Peers | None:
+        """The ranks that load together, if it has sharded tables. For this package's own use."""
+        return None
+
+    def with_own_rows(self, saved: Any) -> Any:
+        """The dict as if it had been saved under the present plan. For this package's own use.
+
+        All ranks call it, so it must take a dict of any shape; the load then checks that.
+        """
+        return saved
 
     def prepare_load(self, saved: dict[str, Any], transaction: Transaction) -> None:
         """``load_state_dict`` as a part of a larger load. It is for this package's own use."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._tables.transaction import Transaction
+from .._tables.transaction import Peers, Transaction
 from ._base import CheckedOptimizer, OptimizerView, ask_about_grad_scaler, require_header
 
 FORMAT_VERSION = 1
@@ -103,6 +103,21 @@ class CombinedOptimizer(OptimizerView):
 
     def _save(self) -> dict[str, Any]:
         return self._header() | {"optimizers": [save_optimizer(m) for _, m in self.members]}
+
+    def peers(self) -> Peers | None:
+        checked = [member for _, member in self.members if isinstance(member, CheckedOptimizer)]
+        return next(filter(None, (member.peers() for member in checked)), None)
+
+    def with_own_rows(self, saved: Any) -> Any:
+        entries = saved.get("optimizers") if isinstance(saved, Mapping) else None
+        given = entries if isinstance(entries, list) and len(entries) == len(self.members) else None
+        moved = [
+            member.with_own_rows(entry) if isinstance(member, CheckedOptimizer) else entry
+            for (_, member), entry in zip(
+                self.members, given or [None] * len(self.members), strict=True
+            )
+        ]
+        return {**saved, "optimizers": moved} if given else saved
 
     def _prepare_load(self, saved: Mapping[str, Any], transaction: Transaction) -> None:
         require_header(saved, self._header())

@@ -70,6 +70,9 @@ def unused_prefetches(world):
         batch[0].add_(2)
     assert bags(*batch).flatten().tolist() == batch[0].tolist() == [[1, 2], [3, 4]][world.rank]
     bags.prefetch(*batch)
+    batch[0].data = torch.tensor([7, 8])
+    assert bags(*batch).tolist() == [[7], [8]]
+    bags.prefetch(*batch)
     bags.reshard({"t": RowWise()})
     assert bags(*batch).flatten().tolist() == batch[0].tolist()
 
@@ -130,3 +133,19 @@ def test_a_pending_output_has_the_grad_mode_of_its_lookup():
         reading = bags(*batch, async_op=True)
         assert training.wait().requires_grad
     assert not reading.wait().requires_grad
+    training = bags(*batch, async_op=True)
+    with torch.inference_mode():
+        assert training.wait().requires_grad
+
+
+def waiting_in_another_order(world):
+    first, second = (counting_rows(world, learning_rate=1) for _ in range(2))
+    pending = [m(*pack_bags([[i]]), async_op=True) for i, m in enumerate([first, first, second])]
+    for each in pending[:: -1 if world.rank else 1]:
+        each.wait()
+    sum(10**i * each.wait().sum() for i, each in enumerate(pending)).backward()
+    return [bags(*pack_bags([[0, 1, 2]])).flatten().tolist() for bags in (first, second)]
+
+
+def test_the_ranks_may_wait_for_outputs_in_different_orders():
+    assert on_ranks(2, waiting_in_another_order) == [[[-1, -9, 2], [0, 1, -98]]] * 2

@@ -163,7 +163,7 @@ def test_a_hot_table_of_one_row_is_replicated():
         (
             Table("t", 10**6, 64, fused_params=ON_SSD),
             {"memory": RankMemory(device=MIB)},
-            r"the store of the tables \['t'\] does not fit.* of device memory on rank 0",
+            r"the store of the tables \['t'\].* does not fit.* of device memory on rank 0",
         ),
         (
             Table("t", 2**63 - 1, 64, fused_params=ON_SSD),
@@ -218,3 +218,10 @@ def measured_and_planned(world, placement):
 )
 def test_the_loads_are_what_the_ranks_hold_and_send(placement):
     on_ranks(3, measured_and_planned, placement)
+
+
+def test_a_modules_plan_keeps_the_batch_size_that_it_was_made_for():
+    tables = [Table("t", 9, 4)]
+    bags = ShardedEmbeddingBags(tables, plan=make_plan(tables, 1, batch_size=7))
+    bags.reshard({"t": RowWise()})
+    assert "sends per 7 samples" in str(bags.plan)

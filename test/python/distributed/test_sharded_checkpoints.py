@@ -213,13 +213,43 @@ def test_a_ranks_own_state_dict_loads_under_the_same_plan():
     on_ranks(2, own_files)
 
 
+def through_a_file(state_dict):
+    torch.save(state_dict, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def files_that_do_not_belong_together(world):
+    twins = Twins(world, KINDS["row-wise"](world.size), **ADAM_WITH_DECAY).fill()
+    objects, files = (twins.bags, twins.bags.fused_optimizer), []
+    for seed in range(2):
+        twins.step(seed)
+        files.append([through_a_file(each.state_dict()) for each in objects])
+    for each, saved in zip(objects, files[world.rank], strict=True):
+        with pytest.raises((RuntimeError, ValueError), match="the ranks differ in their"):
+            each.load_state_dict(saved)
+    with pytest.raises(ValueError, match="format_version"):
+        objects[1].load_state_dict(
+            files[0][1] | {"format_version": 99} if world.rank else files[0][1]
+        )
+    twins.check()
+
+
+def test_files_of_different_steps_and_one_ranks_bad_file_are_refused_on_all():
+    on_ranks(2, files_that_do_not_belong_together)
+
+
 def own_files_of_another_plan(world, saved_as, loaded_as):
     first = Twins(world, KINDS[saved_as](world.size), **ADAM_WITH_DECAY).fill().train(range(2))
-    torch.save(first.bags.state_dict(), file := io.BytesIO())
-    file.seek(0)
     second = Twins(world, KINDS[loaded_as](world.size), **ADAM_WITH_DECAY)
-    second.bags.load_state_dict(torch.load(file, weights_only=True))
+    second.bags.load_state_dict(through_a_file(first.bags.state_dict()))
     second.singles = first.singles
+    second.check()
+    for shard in filter(None, (second.bags.local_shard(table.name) for table in TABLES)):
+        for state in shard.states.values():
+            state.zero_()
+    optimizer = through_a_file(first.bags.fused_optimizer.state_dict())
+    second.bags.fused_optimizer.load_state_dict(optimizer)
     second.check()
     second.train([2])
 

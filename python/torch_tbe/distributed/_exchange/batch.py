@@ -34,7 +34,7 @@ class LocalBatch(NamedTuple):
     feature_requires_grad: Tensor | None
     bag_counts: list[int]
     is_variable: bool
-    write_counts: list[int]  # of the first three, when they were read
+    versions: list[tuple[int, int]]  # the address and write count of the first three
 
     def is_same(self, other: "LocalBatch") -> bool:
         """Whether it has the same tensors, which torch has not changed in between."""
@@ -77,7 +77,7 @@ class BatchReader:
             feature_requires_grad,
             self._bag_counts(len(offsets), sizes),
             sizes is not None,
-            [write_count(each) for each in tensors if each is not None],
+            [(each.data_ptr(), write_count(each)) for each in tensors if each is not None],
         )
 
     def _unpack(self, jagged: Any, sample_weights: Tensor | None, sizes: Any) -> tuple[Any, ...]:

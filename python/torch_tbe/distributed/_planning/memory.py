@@ -76,5 +76,5 @@ def no_room_for(name: str, needed: Sequence[float], left: Tensor) -> ValueError:
     )
     return ValueError(
         f"table {name!r} does not fit, whole or in equal shards: it needs {size} of {KINDS[kind]} "
-        f"memory, and the tables placed before it leave {total} in all and at most {most} on a rank"
+        f"memory, and what is left is {total} in all and at most {most} on a rank"
     )

@@ -33,7 +33,7 @@ class ShardingPlan(Mapping[str, Placement]):
 
     def __init__(self, placements: Mapping[str, Placement], costs: Costs) -> None:
         self._placements = dict(placements)
-        self._costs = costs
+        self.costs = costs  # for this package; it is no public name
 
     def __getitem__(self, name: str) -> Placement:
         return self._placements[name]
@@ -49,7 +49,7 @@ class ShardingPlan(Mapping[str, Placement]):
 
     def loads(self) -> list[RankLoad]:
         """What it asks of each rank."""
-        costs = self._costs
+        costs = self.costs
         total = sum((costs.of(*each) for each in self.items()), costs.nothing())
         total += sum(costs.of_store(group) for group in costs.groups if group.on_ssd)
         return [RankLoad(*map(int, row)) for row in total.ceil().tolist()]
@@ -57,28 +57,39 @@ class ShardingPlan(Mapping[str, Placement]):
     def __str__(self) -> str:
         tables = [["table", "rows", "dim", "sharding", "ranks", "bytes"]]
         for name, placement in self.items():
-            table, _ = self._costs.tables[name]
-            size = format_bytes(int(self._costs.of(name, placement)[:, :LOOKUPS].sum()))
+            table, _ = self.costs.tables[name]
+            size = format_bytes(int(self.costs.of(name, placement)[:, :LOOKUPS].sum()))
             where = [type(placement).__name__, self._ranks(placement)]
             shape = [f"{table.rows:,}", str(table.dim)]
-            tables.append([name, *shape, *where, size if name in self._costs.rows else "unknown"])
+            tables.append([name, *shape, *where, size if name in self.costs.rows else "unknown"])
         loads = self.loads()
         lookups = sum(load.lookups for load in loads) or 1
-        traffic = f"sends per {self._costs.batch_size:,} samples"
+        traffic = f"sends per {self.costs.batch_size:,} samples"
         ranks = [["rank", "device", "host", "ssd", "lookups", traffic]]
         for rank, load in enumerate(loads):
             share, sent = f"{100 * load.lookups / lookups:.3g}%", format_bytes(load.traffic)
             ranks.append([str(rank), *map(format_bytes, load[:LOOKUPS]), share, sent])
-        return f"{_align(tables)}\n\n{_align(ranks)}"
+        is_complete = len(self.costs.rows) == len(self)
+        note = "" if is_complete else "\nThe ranks' bytes leave out the rows of unknown number."
+        return f"{_align(tables)}\n\n{_align(ranks)}{note}"
 
     def _ranks(self, placement: Placement) -> str:
-        size = self._costs.world_size
+        size = self.costs.world_size
         ranks = list(holders(placement, size))
         is_spread = len(ranks) > 1 or isinstance(placement, RowWise | ColumnWise)
         if is_spread and ranks == list(range(size)):
             return "all"
         is_short = len(ranks) <= _MOST_RANKS_LISTED
         return ",".join(map(str, ranks)) if is_short else f"{len(ranks)} of {size}"
+
+
+def costs_like(plan: object, groups: Sequence[Group], world_size: int) -> Costs:
+    """With the batch size and the expected rows that ``plan`` was made for, if it has any."""
+    if not isinstance(plan, ShardingPlan):
+        return Costs(groups, world_size)
+    stored = {table.name: table.rows for g in groups if g.on_ssd for table in g.tables}
+    expected = {name: min(n, stored[name]) for name, n in plan.costs.rows.items() if name in stored}
+    return Costs(groups, world_size, plan.costs.batch_size, expected)
 
 
 def _align(rows: list[list[str]]) -> str:

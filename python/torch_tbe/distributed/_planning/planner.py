@@ -98,7 +98,10 @@ class _Planner:
         self._used = costs.nothing()
         stored = [group for group in costs.groups if group.on_ssd]
         for group in stored:
-            self._add(f"the store of the tables {group.names}", costs.of_store(group))
+            self._add(
+                f"the store of the tables {group.names}, with its cache and overflow,",
+                costs.of_store(group),
+            )
         for name in costs.tables.keys() - costs.rows.keys():
             self._require_no_limit(name)
         for name, placement in fixed.items():

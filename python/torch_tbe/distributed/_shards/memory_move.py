@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._config.quantity import Quantity
 from ..._config.specs import TableSpec
 from ..._interrupts import check_for_interrupt
 from ..._tables.transaction import Transaction
@@ -29,14 +30,16 @@ class _Transfer(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.rows) * self.table.shards.group.row_bytes(len(self.columns))
+        widths = [(1 if q.per_row else len(self.columns), q) for q in self.table.quantities]
+        return len(self.rows) * sum(width * q.dtype.itemsize for width, q in widths)
 
 
 class OldShards(NamedTuple):
     """Where a table's rows come from."""
 
     boxes: dict[int, Box]  # of each rank that has some
-    tensors: list[Tensor]  # this rank's, for each quantity
+    quantities: Sequence[Quantity]  # those to move
+    tensors: list[Tensor]  # this rank's, for each of them
 
 
 class TableMove:
@@ -45,16 +48,14 @@ class TableMove:
     ) -> None:
         config, ranks = shards.group.tables[table], shards.ranks
         self.shards, self.position = shards, table
-        self._old_boxes, self._old_tensors = old
+        self._old_boxes, self.quantities, self._old_tensors = old
         self._was_replicated = len(set(old.boxes.values())) < len(old.boxes)
         self._new_boxes = boxes(config, placement, ranks.size)
         self._old = old.boxes.get(ranks.rank, Box(range(0), range(config.dim)))
         self._new = shards.box(table, placement)
         self.stays = self._old == self._new
         storage, spec = shards.storage, TableSpec(len(self._new.rows), len(self._new.columns))
-        self.tensors = (
-            old.tensors if self.stays else storage.allocate(table, spec, storage.quantities)
-        )
+        self.tensors = old.tensors if self.stays else storage.allocate(table, spec, old.quantities)
         # A per-row state arrives once from each old shard whose columns this one takes.
         taken = [overlap(box.columns, self._new.columns) for box in self._old_boxes.values()]
         self._blocks = [block for block in dict.fromkeys(taken) if block]
@@ -156,7 +157,7 @@ def prepare_move(
 ) -> None:
     def held(shards: MemoryShards, table: int) -> OldShards:
         where = boxes(shards.group.tables[table], shards.placements[table], ranks.size)
-        return OldShards(where, shards.storage.tensors[table])
+        return OldShards(where, shards.storage.quantities, shards.storage.tensors[table])
 
     with ranks.together():
         tables = [

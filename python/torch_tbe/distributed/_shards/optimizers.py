@@ -1,11 +1,15 @@
-"""The optimizers of shards in memory. They stay valid through a reshard."""
+"""The optimizers of shards. They stay valid through a reshard."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ...optim import EmbeddingFusedOptimizer
+from ...optim import EmbeddingFusedOptimizer, KeyValueEmbeddingFusedOptimizer
+from .._ranks import Ranks
 from .memory import MemoryShards
+from .other_plan import in_own_plan
+from .shards import Shards
 
 
 class ShardsOptimizer(EmbeddingFusedOptimizer):
@@ -14,6 +18,17 @@ class ShardsOptimizer(EmbeddingFusedOptimizer):
     def __init__(self, shards: MemoryShards) -> None:
         super().__init__(shards.table_set)
         self._shards = shards
+
+    def peers(self) -> Ranks:
+        return self._shards.ranks
+
+    def with_own_rows(self, saved: Any) -> Any:
+        self.peers().require_same("their optimizers' steps", [repr(_entry(saved, "step"))])
+        found = [_entry(_entry(saved, "state"), name) for name in self._names]
+        found = [each if isinstance(each, Mapping) else {} for each in found]
+        moved = in_own_plan(self._shards, self._shards.storage.quantities[1:], found)
+        states = {n: {**old, **new} for n, old, new in zip(self._names, found, moved, strict=True)}
+        return {**saved, "state": states} if any(moved) else saved
 
     def _saved_state(self) -> dict[str, dict[str, Any]]:
         return {
@@ -25,6 +40,21 @@ class ShardsOptimizer(EmbeddingFusedOptimizer):
 
     def _copy_of(self, label: str, own: Any, saved: Any) -> tuple[Tensor, Tensor]:
         return own.local, own.part_of(label, saved)
+
+
+def _entry(saved: object, key: str) -> Any:
+    return saved.get(key) if isinstance(saved, Mapping) else None
+
+
+class StoredShardsOptimizer(KeyValueEmbeddingFusedOptimizer):
+    """A load that fails on one rank fails on all."""
+
+    def __init__(self, shards: Shards) -> None:
+        super().__init__(shards.table_set)
+        self._ranks = shards.ranks
+
+    def peers(self) -> Ranks:
+        return self._ranks
 
 
 class PendingGradientOptimizer(ShardsOptimizer):

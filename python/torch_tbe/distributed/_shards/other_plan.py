@@ -4,77 +4,68 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from ..._config.quantity import Quantity
 from .._planning.placements import Box, boxes
-from .._ranks import Ranks
 from .._values import PIECE_BYTES, ShardedValues
 from .memory import MemoryShards, key_of
 from .memory_move import MemoryMove, OldShards, TableMove
-from .state_dict import TABLES_KEY
 
 
 def in_own_plan(
-    groups: Sequence[MemoryShards], state_dict: dict[str, Any], ranks: Ranks
-) -> dict[str, Any]:
-    """The dict with this rank's rows in place of the saved ones, where the two differ.
+    shards: MemoryShards, quantities: Sequence[Quantity], saved: Sequence[Mapping[str, Any]]
+) -> list[dict[str, ShardedValues]]:
+    """For each table, entries with this rank's rows, where the ``saved`` ones have others.
 
-    A table is moved if its saved shards have whole rows, and the ranks together have each row once.
-    Anything else is left as it is, for the load to take or refuse.
+    ``saved`` has each table's entries by their quantity's key. A table is moved if its saved shards
+    have whole rows, and the ranks together have each row once. Anything else is left for the load
+    to take or refuse. All ranks call this.
     """
-    if ranks.size == 1:
-        return state_dict
-    tables = [(shards, table) for shards in groups for table in range(len(shards.placements))]
+    ranks, result = shards.ranks, [dict[str, ShardedValues]() for _ in saved]
+    if ranks.size == 1 or not quantities:
+        return result
     with ranks.together():
-        saved = [_saved_entries(*each, state_dict) for each in tables]
-        spans = [entries and _rows_of(next(iter(entries.values()))) for entries in saved]
-        pairs = zip(spans, tables, strict=True)
-        differs = any(span and range(*span) != s.box(table).rows for span, (s, table) in pairs)
+        found = [_whole_rows(shards, t, quantities, entries) for t, entries in enumerate(saved)]
+        spans = [_rows_of(entries[0]) if entries else None for entries in found]
+        differs = any(span and range(*span) != shards.box(t).rows for t, span in enumerate(spans))
     if not any(ranks.gather_values(differs or None)):
-        return state_dict
+        return result
 
-    of_tables = zip(*ranks.gather_values(spans), strict=True)
+    of_tables, moves = zip(*ranks.gather_values(spans), strict=True), []
     with ranks.together():
-        moves = []
-        for (shards, table), entries, of_ranks in zip(tables, saved, of_tables, strict=True):
-            config = shards.group.tables[table]
+        for table, of_ranks in enumerate(of_tables):
+            config, placement = shards.group.tables[table], shards.placements[table]
             if not (all(of_ranks) and _has_each_row_once(of_ranks, config.rows)):
                 continue
             columns = range(config.dim)
             held = {r: Box(range(a, b), columns) for r, (a, b) in enumerate(of_ranks) if a < b}
-            if held != boxes(config, shards.placements[table], ranks.size):
-                own = [each.local.to(ranks.device).contiguous() for each in entries.values()]
-                old = OldShards(held, own)
-                moves.append((entries, TableMove(shards, table, shards.placements[table], old)))
-        move = MemoryMove([table for _, table in moves], ranks, PIECE_BYTES)
+            if held != boxes(config, placement, ranks.size):
+                own = [each.local.to(ranks.device).contiguous() for each in found[table]]
+                moves.append(TableMove(shards, table, placement, OldShards(held, quantities, own)))
+        move = MemoryMove(moves, ranks, PIECE_BYTES)
     move.run()
-    result = dict(state_dict)
-    for entries, moved in moves:
-        box = moved.shards.box(moved.position)
-        for (key, entry), local in zip(entries.items(), moved.tensors, strict=True):
+    for moved in moves:
+        table, box = moved.position, shards.box(moved.position)
+        for quantity, entry, local in zip(quantities, found[table], moved.tensors, strict=True):
             corner = [box.rows.start, box.columns.start][: local.dim()]
-            result[key] = ShardedValues(entry.shape, local, corner)
+            result[table][key_of(quantity)] = ShardedValues(entry.shape, local, corner)
     return result
 
 
-def _saved_entries(
-    shards: MemoryShards, table: int, state_dict: Mapping[str, Any]
-) -> dict[str, ShardedValues]:
-    """The table's weights and states by key. Empty unless they fit it, and have whole rows."""
-    prefix, own = f"{TABLES_KEY}.{shards.group.tables[table].name}.", shards.entries(table)
-    result = {}
-    for quantity in shards.storage.quantities:
-        like, key = own[key_of(quantity)], prefix + key_of(quantity)
-        saved = state_dict.get(key)
-        if not isinstance(saved, ShardedValues) or (saved.shape, saved.dtype) != (
-            like.shape,
-            like.dtype,
-        ):
-            return {}
-        if saved.local.shape[1:] != saved.shape[1:] or saved.dim() != (
-            1 if quantity.per_row else 2
-        ):
-            return {}
-        result[key] = saved
-    return result if len(set(map(_rows_of, result.values()))) == 1 else {}
+def _whole_rows(
+    shards: MemoryShards, table: int, quantities: Sequence[Quantity], saved: Mapping[str, Any]
+) -> list[ShardedValues]:
+    """The entry of each quantity. Empty unless all fit the table, and have the same whole rows."""
+    own, result = shards.entries(table), []
+    for quantity in quantities:
+        like, entry = own[key_of(quantity)], saved.get(key_of(quantity))
+        if not isinstance(entry, ShardedValues):
+            return []
+        fits = entry.shape == like.shape and entry.dtype == like.dtype
+        is_by_column_shard = quantity.per_row and entry.dim() == 2
+        if not fits or is_by_column_shard or entry.local.shape[1:] != entry.shape[1:]:
+            return []
+        result.append(entry)
+    return result if len(set(map(_rows_of, result))) == 1 else []
 
 
 def _rows_of(entry: ShardedValues) -> tuple[int, int]:
@@ -82,9 +73,5 @@ def _rows_of(entry: ShardedValues) -> tuple[int, int]:
 
 
 def _has_each_row_once(spans: Sequence[Sequence[int]], rows: int) -> bool:
-    ordered = [
-        (0, 0),
-        *sorted((start, stop) for start, stop in spans if start < stop),
-        (rows, rows),
-    ]
-    return all(before[1] == after[0] for before, after in pairwise(ordered))
+    held = sorted((start, stop) for start, stop in spans if start < stop)
+    return all(before[1] == after[0] for before, after in pairwise([(0, 0), *held, (rows, rows)]))

@@ -1,8 +1,12 @@
 """What a sharded lookup returns, if not a tensor."""
 
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._torch_internals import uncompiled
@@ -44,12 +48,49 @@ class PendingEmbeddings:
         torch.Size([2, 16])
     """
 
+    @uncompiled
     def __init__(self, finish: Callable[[], Tensor | Embeddings]) -> None:
         self._output: Callable[[], Tensor | Embeddings] | Tensor | Embeddings = finish
+        self._has_backward = torch.is_grad_enabled()
+        self._is_inference = torch.is_inference_mode_enabled()
+        _unfinished.outputs.append(weakref.ref(self))
 
     @uncompiled
     def wait(self) -> Tensor | Embeddings:
         """The output, which is the same at every call. On a GPU, only the stream waits for it."""
         if callable(self._output):
-            self._output = self._output()
+            _finish_those_before(self)
+            self.finish()
+        assert not callable(self._output)
         return self._output
+
+    def finish(self) -> None:
+        """In the modes of its lookup. For this package's own use."""
+        if callable(self._output):
+            with (
+                torch.inference_mode(self._is_inference),
+                torch.set_grad_enabled(self._has_backward),
+            ):
+                self._output = self._output()
+
+
+class _Unfinished(threading.local):
+    def __init__(self) -> None:
+        self.outputs: deque[weakref.ref[PendingEmbeddings]] = deque()
+
+
+_unfinished = _Unfinished()
+
+
+def _finish_those_before(last: PendingEmbeddings) -> None:
+    """Finishes this thread's earlier outputs, in the order of their lookups.
+
+    Autograd runs backwards in the reverse order of their creation, and each has a collective. So
+    that order must not depend on when a rank chooses to wait.
+    """
+    outputs = _unfinished.outputs
+    while outputs and outputs[0]() is not last:
+        if (pending := outputs.popleft()()) is not None:
+            pending.finish()
+    if outputs:
+        outputs.popleft()

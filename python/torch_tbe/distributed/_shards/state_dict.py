@@ -14,6 +14,8 @@ from ..._config.optimizer import MAX_STEP, Decay
 from ..._storage.clock import Progress
 from ..._tables.transaction import Transaction
 from .._values import ShardedValues
+from .memory import MemoryShards, key_of
+from .other_plan import in_own_plan
 from .shards import Shards
 from .stored_values import StoredValues
 
@@ -102,6 +104,31 @@ class TableAttributes:
         if name.startswith("_TableAttributes") or name not in self.__places:
             raise AttributeError(name)
         return SimpleNamespace(**table_entries(*self.__places[name]))
+
+
+def with_own_rows(groups: Sequence[MemoryShards], state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The dict as if it had been saved under the present plan. All ranks call this."""
+    result = dict(state_dict)
+    for shards in groups:
+        prefixes = [f"{TABLES_KEY}.{name}." for name in shards.group.names]
+        keys = list(map(key_of, shards.storage.quantities))
+        saved = [{key: state_dict.get(prefix + key) for key in keys} for prefix in prefixes]
+        moved = in_own_plan(shards, shards.storage.quantities, saved)
+        for prefix, entries in zip(prefixes, moved, strict=True):
+            result |= {prefix + key: entry for key, entry in entries.items()}
+    return result
+
+
+def summary(groups: Sequence[Shards], state_dict: Mapping[str, Any]) -> list[str]:
+    """What the ranks' dicts must share. After a crash while saving, their steps may differ."""
+    lines = ["tables" if state_dict else "no tables"]
+    for name in (shards.group.names[0] for shards in groups):
+        step = state_dict.get(f"{TABLES_KEY}.{name}.step")
+        is_readable = type(step) is Tensor and step.numel() == 1 and not step.is_meta
+        lines.append(
+            f"table {name!r} at step {step.item() if step is not None and is_readable else None}"
+        )
+    return lines
 
 
 def prepare_load(

@@ -75,10 +75,9 @@ class Step:
             return self.receive(dtype)
         if not self._needs.update:  # If only another rank needs it, this one must still take part.
             anchor = anchor.new_empty(0).requires_grad_()
-        with torch.enable_grad():
-            outputs: Sequence[Tensor] = _ShardedFunction.apply(
-                self, dtype, self._batch.sample_weights, anchor
-            )
+        outputs: Sequence[Tensor] = _ShardedFunction.apply(
+            self, dtype, self._batch.sample_weights, anchor
+        )
         return outputs
 
     def receive(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
