@@ -26,7 +26,7 @@ NEEDS_CUEMBED := ':!bench/cuembed.cu'
 .NOTPARALLEL:
 .PHONY: help configure build demo test test-crashes test-large test-aarch64 sanitized-package sanitize fuzz \
 	thread-sanitize coverage planted-faults cuda-report gpu-check bench bench-gpu bench-scaling \
-	bench-ssd bench-saving bench-sharded bench-planner bench-torchrec dist check-dist lint format clean
+	bench-named bench-ssd bench-saving bench-sharded bench-planner bench-torchrec dist check-dist lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
@@ -123,6 +123,10 @@ bench-scaling: configure ## What features cost, and how a step scales; and the e
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits
 	$(PYTHON) bench/scaling.py $(ON_CPU)
 	PYTHONPATH=examples $(PYTHON) bench/example_loop.py $(ON_CPU) $(DATA)
+
+bench-named: configure ## What step mode and the dict interface cost; ARGS=--help lists the flags
+	cmake --build build/dev $(PACKAGE)
+	$(PYTHON) bench/named.py $(ON_CPU) $(ARGS)
 
 bench-ssd: configure ## Time tables on SSD; ARGS=--help lists the flags
 	cmake --build build/dev $(PACKAGE) tbe_memory_limits

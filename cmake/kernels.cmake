@@ -7,6 +7,7 @@ add_library(tbe_kernels SHARED
   src/cpu/backend.cpp
   src/cpu/backward.cpp
   src/cpu/bucketize.cpp
+  src/cpu/features.cpp
   src/cpu/forward.cpp
   src/cpu/messages.cpp
   src/cpu/radix_sort.cpp

@@ -33,6 +33,10 @@ class CudaBackend final : public Backend {
     return cuda::repair(Stream(runtime), batch, reports_faults, result);
   }
 
+  void pack_features(const std::vector<FeatureIds>& features, Runtime& runtime) const override {
+    cuda::pack_features(Stream(runtime), features);
+  }
+
   void bucketize(const Batch& batch, const Bucketing& bucketing, const Buckets& result,
                  Runtime& runtime) const override {
     cuda::bucketize(Stream(runtime), batch, bucketing, result);

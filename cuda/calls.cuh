@@ -24,6 +24,8 @@ void sample_weight_gradient(const Stream& stream, const Batch& batch, float max_
 Faults repair(const Stream& stream, const Batch& batch, bool reports_faults,
               const RepairedIds& result);
 
+void pack_features(const Stream& stream, const std::vector<FeatureIds>& features);
+
 void bucketize(const Stream& stream, const Batch& batch, const Bucketing& bucketing,
                const Buckets& result);
 

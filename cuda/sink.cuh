@@ -45,7 +45,7 @@ __device__ __forceinline__ void sink_runs(const Reduction& reduction, const Tabl
   for (; run_count > 0; run_count -= group.groups, next += group.groups) {
     const Run run = *next;
     const auto row = static_cast<RowNumber>(run.row);
-    const Lanes lanes({group, run.terms == 0 ? 0 : dim}, &memory + 1);
+    Lanes lanes({group, run.terms == 0 ? 0 : dim}, &memory + 1);
     sink.fetch(row, lanes);
     lanes.for_each_slice([&](const auto& slice) {
       if (slice.columns.count <= 0) return;

@@ -14,6 +14,7 @@ struct TableUpdate {
   Update<Rule> update;
   const Table& table;
   int32_t table_index;
+  int64_t* non_finite_rows;
 
   __device__ __forceinline__ void expect(int64_t row) const {
     if (update.policy.global_decay.active()) cuda::prefetch(table.prev_iter.row(row));
@@ -35,10 +36,22 @@ struct TableUpdate {
   }
 
   template <class Lanes>
-  __device__ __forceinline__ void take(int64_t row, unsigned /*entry*/, const Lanes& lanes) const {
+  __device__ __forceinline__ void take(int64_t row, unsigned /*entry*/, Lanes& lanes) const {
     Row<Rule, Weight, Lanes> view(update.policy, table, table_index, row, lanes);
+    if constexpr (std::is_same_v<Lanes, StagedLanes>) {
+      if (non_finite_rows != nullptr) leave_out_unless(view.has_finite_gradient(), lanes);
+    }
     view.begin(update.policy.global_decay);
     view.update(update.rule.formula(view));
+  }
+
+  // The lanes must still take part in the warp's shuffles, so they go on as lanes without a row.
+  __device__ __forceinline__ void leave_out_unless(bool is_finite, StagedLanes& lanes) const {
+    if (is_finite) return;
+    if (lanes.group.rank == 0) {
+      atomicAdd(reinterpret_cast<unsigned long long*>(non_finite_rows), 1ULL);
+    }
+    lanes.dim = 0;
   }
 };
 
@@ -51,9 +64,11 @@ struct RuleSink {
   static constexpr int kRegisters = has_per_element_state<Rule>() ? 96 : 72;
 
   const Update<Rule>* update;
+  int64_t* non_finite_rows;  // Only the staged kernel tests for those, so the others stay short.
 
-  static TBE_INLINE bool fits_registers(const Table& table, int width) {
-    bool fits = has_whole_vectors<Weight>(table.weights, table.dim, width);
+  [[nodiscard]] TBE_INLINE bool fits_registers(const Table& table, int width) const {
+    bool fits =
+        non_finite_rows == nullptr && has_whole_vectors<Weight>(table.weights, table.dim, width);
     for_each_state<Rule>([&](auto index, auto per_element) {
       const RowArray& state = table.states[index];
       fits &= state.dtype == DType::kFloat32 &&
@@ -64,7 +79,7 @@ struct RuleSink {
 
   [[nodiscard]] __device__ __forceinline__ TableUpdate<Rule, Weight> for_table(
       const Table& table, int32_t index) const {
-    return {*update, table, index};
+    return {*update, table, index, non_finite_rows};
   }
 };
 
@@ -114,7 +129,8 @@ void update(const Stream& stream, const Batch& batch, float max_gradient,
     with_type(batch.tables[0].weights.dtype, [&](auto type) {
       sink_groups(
           stream, batch, grouper.groups(), gradient, sums,
-          RuleSink<Rule, decltype(type)>{reinterpret_cast<const Update<Rule>*>(begin_step.update)},
+          RuleSink<Rule, decltype(type)>{reinterpret_cast<const Update<Rule>*>(begin_step.update),
+                                         options.non_finite_rows},
           begin_step.tally);
     });
   });

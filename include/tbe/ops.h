@@ -62,6 +62,7 @@ struct UpdateOptions {
   WeightDecayMode weight_decay_mode = WeightDecayMode::kNone;
   WeightDecay decay{};
   bool skip_bad_batch = false;
+  std::optional<at::Tensor> non_finite_rows{};  // skips and counts such rows if given
 };
 
 struct PerSampleWeightsGradientOptions {
@@ -101,7 +102,8 @@ inline void update(const Layout& layout, const Bags& bags, const OutputGradient&
                   options.optimizer, options.parameters, options.learning_rate, options.step,
                   options.seed, options.max_norm, static_cast<int64_t>(options.weight_decay_mode),
                   options.decay.weight_decay, options.decay.start_iter, options.decay.lower_bound,
-                  /*row_ids=*/std::nullopt, /*grouping=*/std::nullopt, options.skip_bad_batch);
+                  /*row_ids=*/std::nullopt, /*grouping=*/std::nullopt, options.skip_bad_batch,
+                  options.non_finite_rows);
 }
 
 // The gradient of the first buffer, seen as a matrix of `width` columns.

@@ -1,9 +1,6 @@
 """Table-batched embeddings for PyTorch, with the optimizer fused into the backward pass."""
 
-import importlib as _importlib
-import typing as _typing
-
-from . import optim, torchrec
+from . import distributed, optim, ssd, torchrec
 from ._config.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -16,22 +13,13 @@ from ._config.enums import (
 from ._config.optim_type import OptimType
 from ._config.optimizer import GlobalWeightDecayDefinition
 from ._config.split_state import SplitState
+from ._config.table import Table
 from ._interop.pack_bags import pack_bags
 from ._modules.table_batched import TableBatchedEmbeddingBags
+from ._named.module import EmbeddingTables
+from ._named.one_optimizer import optimizer
 from ._ops import build_info
 from ._storage.cache import CacheStats
-
-if _typing.TYPE_CHECKING:
-    from . import distributed as distributed
-    from . import ssd as ssd
-else:
-
-    def __getattr__(name: str) -> object:
-        """Imports these on first use, which keeps ``import torch_tbe`` quick."""
-        if name in ("distributed", "ssd"):
-            return _importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
 
 SplitTableBatchedEmbeddingBagsCodegen = TableBatchedEmbeddingBags
 
@@ -43,16 +31,21 @@ __all__ = [
     "CacheStats",
     "ComputeDevice",
     "EmbeddingLocation",
+    "EmbeddingTables",
     "GlobalWeightDecayDefinition",
     "OptimType",
     "PoolingMode",
     "SparseType",
     "SplitState",
     "SplitTableBatchedEmbeddingBagsCodegen",
+    "Table",
     "TableBatchedEmbeddingBags",
     "WeightDecayMode",
     "build_info",
+    "distributed",
     "optim",
+    "optimizer",
     "pack_bags",
+    "ssd",
     "torchrec",
 ]

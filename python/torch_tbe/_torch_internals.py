@@ -3,6 +3,7 @@
 A new release of torch may change any of these, so this is the file to check against one.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -97,7 +98,13 @@ def argument_names(op: Any) -> list[str]:
 
 # Tensors.
 
-lazy_clone = torch._lazy_clone  # a copy that is made only once either side is written
+
+def copy_when_written(values: Tensor) -> Tensor:
+    """A copy that is made only once either side is written. It may never be needed."""
+    if values.untyped_storage().resizable():  # or NumPy shares its memory, and could write unseen
+        with contextlib.suppress(RuntimeError):  # its memory is not from torch's allocator
+            return torch._lazy_clone(values)
+    return values.clone()
 
 
 def write_count(tensor: Tensor) -> int:

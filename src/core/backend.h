@@ -8,6 +8,7 @@
 #include <string>
 
 #include "core/faults.h"
+#include "core/features.h"
 #include "core/messages.h"
 #include "core/pending_decay.h"
 #include "core/slot_copy.h"
@@ -131,6 +132,8 @@ class TBE_EXPORT Backend {
   // To report faults, it waits for the device.
   virtual Faults repair(const Batch& batch, bool reports_faults, const RepairedIds& result,
                         Runtime& runtime) const = 0;
+
+  virtual void pack_features(const std::vector<FeatureIds>& features, Runtime& runtime) const = 0;
 
   // The next four serve the exchange between ranks. None of them waits for the device.
   virtual void bucketize(const Batch& batch, const Bucketing& bucketing, const Buckets& result,

@@ -18,8 +18,9 @@ std::string describe(const Fault& fault) {
     return concatenate("offset ", fault.value, " is outside the valid range: a batch without bags ",
                        "has the offsets [0] and no indices, and this one has ", fault.low);
   }
-  return concatenate(fault.is_offset ? "offset " : "index ", fault.value, " at position ",
-                     fault.position, " (feature ", fault.feature, ", table ", fault.table,
+  const int64_t value = fault.value == kMinusOneAsBadIndex ? -1 : fault.value;
+  return concatenate(fault.is_offset ? "offset " : "index ", value, " at position ", fault.position,
+                     " (feature ", fault.feature, ", table ", fault.table,
                      ") is outside the valid range [", fault.low, ", ", fault.high,
                      fault.is_offset ? "]" : ")");
 }

@@ -75,6 +75,12 @@ class Row {
         table_index_(table_index),
         scale_(scale) {}
 
+  // A finite number times zero is zero, and any other gives NaN.
+  [[nodiscard]] TBE_INLINE bool has_finite_gradient() const {
+    return sum_of_squares([](const auto& slice) TBE_LAMBDA { return 0.0F * slice.gradient(); }) ==
+           0;
+  }
+
   // Applies the weight decay mode. Comes first, once per row. `decay` is the policy's
   // GlobalDecay, or a faster source of its factors.
   template <class Decay>

@@ -7,6 +7,8 @@ namespace tbe {
 
 constexpr int kMaxStates = 2;
 constexpr int64_t kPaddingIndex = -1;
+// Where -1 is not padding, this takes its place: it is bad in every table, and is reported as -1.
+constexpr int64_t kMinusOneAsBadIndex = INT64_MIN + 3;
 constexpr int64_t kNoRow = -1;
 
 // One quantity (the weights, or one state) of all rows of a table.

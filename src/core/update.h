@@ -17,6 +17,8 @@ struct UpdateOptions {
   GlobalDecayOptions global_decay;
   float max_norm = 0;
   bool skips_bad_batch = false;  // for the update of a lookup under BoundsMode::kRaise on a GPU
+  // If set, it counts the rows whose summed gradient is not finite, and those stay as they are.
+  int64_t* non_finite_rows = nullptr;
 };
 
 // What wraps every rule alike.

@@ -6,6 +6,7 @@
 #include "core/errors.h"
 #include "cpu/backward.h"
 #include "cpu/bucketize.h"
+#include "cpu/features.h"
 #include "cpu/forward.h"
 #include "cpu/messages.h"
 #include "cpu/repair.h"
@@ -54,6 +55,10 @@ class CpuBackend final : public Backend {
   Faults repair(const Batch& batch, bool reports_faults, const RepairedIds& result,
                 Runtime& /*runtime*/) const override {
     return cpu::repair(batch, reports_faults, result);
+  }
+
+  void pack_features(const std::vector<FeatureIds>& features, Runtime& runtime) const override {
+    cpu::pack_features(features, runtime);
   }
 
   void bucketize(const Batch& batch, const Bucketing& bucketing, const Buckets& result,

@@ -95,7 +95,7 @@ class RowPrefetcher {
 // Rows of a few whole vectors, under the usual options, have kernels of their own. With their
 // loops unrolled and the rare branches gone, a processor can work on more rows at once.
 TBE_INLINE bool has_usual_options(const Table& table, const UpdateOptions& options) {
-  bool is_usual = options.max_norm == 0;
+  bool is_usual = options.max_norm == 0 && options.non_finite_rows == nullptr;
   for (const RowArray& state : table.states) is_usual &= state.dtype == DType::kFloat32;
   return is_usual;
 }
@@ -113,6 +113,7 @@ static __attribute__((noinline)) void update_runs(const Runs& runs, const RunSum
     update.policy.max_norm = 0;
     for (RowArray& state : table.states) state.dtype = DType::kFloat32;
   }
+  int64_t* const non_finite_rows = kVectors > 0 ? nullptr : options.non_finite_rows;
   const RowPrefetcher<Rule, Weight, kVectors> prefetcher(table,
                                                          update.policy.global_decay.active());
 
@@ -142,11 +143,17 @@ static __attribute__((noinline)) void update_runs(const Runs& runs, const RunSum
                                           update.policy.changes_gradient());
       const RowLanes lanes{table.dim, gradients[slot]};
       View row(update.policy, table, table_index, runs.row(run), lanes);
-      scales[slot] = row.begin(decay);
-      new (formulas[slot]) Formula(update.rule.formula(row));
+      if (non_finite_rows == nullptr || row.has_finite_gradient()) {
+        scales[slot] = row.begin(decay);
+        new (formulas[slot]) Formula(update.rule.formula(row));
+      } else {
+        gradients[slot] = nullptr;
+        __atomic_add_fetch(non_finite_rows, 1, __ATOMIC_RELAXED);
+      }
     }
     if (run >= kLag) {
       const int slot = (run - kLag) & (kSlots - 1);
+      if (non_finite_rows != nullptr && gradients[slot] == nullptr) continue;
       const Formula formula = *std::launder(reinterpret_cast<Formula*>(formulas[slot]));
       const RowLanes lanes{table.dim, gradients[slot]};
       View(update.policy, table, table_index, runs.row(run - kLag), lanes, scales[slot])

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "core/errors.h"
+#include "core/size_limits.h"
 #include "ops/routes.h"
 #include "ops/runtime.h"
 
@@ -103,6 +104,75 @@ std::vector<Tensor> bucketize(const Tensor& features, const Tensor& indices, con
   return {counts, new_offsets, ids, parts, new_weights};
 }
 
+// The flags of a feature, as _ops/features.py has them.
+constexpr int64_t kIsMean = 1;
+constexpr int64_t kHasOffsets = 2;
+
+// `tensors` has each feature's ids, of any shape, followed by its offsets if it has any. Returns
+// the batch's indices, its offsets, and its per-sample weights, which are empty without a mean.
+std::tuple<Tensor, Tensor, Tensor> pack_features(const std::vector<Tensor>& tensors,
+                                                 const std::vector<int64_t>& bags,
+                                                 const std::vector<int64_t>& padding,
+                                                 const std::vector<int64_t>& flags) {
+  require(!tensors.empty() && padding.size() == bags.size() && flags.size() == bags.size(),
+          "bags, padding and flags need an entry for each feature");
+  TorchRuntime runtime(tensors[0].device());
+  std::vector<Tensor> kept;
+  const auto next = [&] {
+    require(kept.size() < tensors.size(), "tensors has too few entries");
+    const Tensor& tensor = tensors[kept.size()];
+    require_device("each feature", tensor, runtime.device());
+    if (tensor.scalar_type() != ScalarType::Int) require_type("ids", tensor, ScalarType::Long);
+    require(tensor.numel() <= kMaxIds, "a feature has ", tensor.numel(),
+            " ids; allowed are at most ", kMaxIds);
+    return int_array("ids", kept.emplace_back(as_contiguous(tensor)));
+  };
+
+  // One more feature, with one empty bag, writes the last offset.
+  std::vector<FeatureIds> features(bags.size() + 1);
+  features.back().bags = 1;
+  int64_t id_count = 0;
+  int64_t offset_count = 1;
+  bool has_means = false;
+  for (size_t index = 0; index < bags.size(); ++index) {
+    FeatureIds& feature = features[index];
+    feature.ids = next();
+    feature.bags = bags[index];
+    feature.padding = padding[index];
+    feature.is_mean = (flags[index] & kIsMean) != 0;
+    const bool has_offsets = (flags[index] & kHasOffsets) != 0;
+    if (has_offsets) feature.own_offsets = next();
+    const bool fits = feature.bags <= 0 ? feature.bags == 0 && feature.ids.size == 0
+                      : has_offsets     ? feature.own_offsets.size == feature.bags + 1
+                                        : feature.ids.size % feature.bags == 0;
+    require(fits && feature.bags <= kMaxIds, "feature ", index, " has ", feature.ids.size,
+            " ids, which do not make ", feature.bags, " bags");
+    id_count += feature.ids.size;
+    offset_count += feature.bags;
+    has_means |= feature.is_mean;
+  }
+  require(greater(id_count, offset_count) <= kMaxIds, "the features have ", id_count, " ids in ",
+          offset_count - 1, " bags; allowed are at most ", kMaxIds);
+
+  const Tensor indices = allocate({id_count}, ScalarType::Long, runtime.device());
+  const Tensor offsets = allocate({offset_count}, ScalarType::Long, runtime.device());
+  const Tensor weights = allocate({has_means ? id_count : 0}, ScalarType::Float, runtime.device());
+  int64_t* const all_indices = integers(indices);
+  int64_t* next_offsets = integers(offsets);
+  auto* const all_weights = static_cast<float*>(weights.mutable_data_ptr());
+  int64_t first_id = 0;
+  for (FeatureIds& feature : features) {
+    feature.first_id = first_id;
+    feature.indices = all_indices + first_id;
+    feature.weights = has_means ? all_weights + first_id : nullptr;
+    feature.offsets = next_offsets;
+    first_id += feature.ids.size;
+    next_offsets += feature.bags;
+  }
+  runtime.backend().pack_features(features, runtime);
+  return {indices, offsets, weights};
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
@@ -112,11 +182,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_tbe, library) {
   library.def(
       "bucketize(Tensor features, Tensor indices, Tensor offsets, Tensor? weights, "
       "int[] bag_counts, ScalarType id_type, bool gives_places) -> Tensor[]");
+  library.def(
+      "pack_features(Tensor[] tensors, SymInt[] bags, int[] padding, int[] flags) "
+      "-> (Tensor, Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_tbe, CompositeExplicitAutograd, library) {
   library.impl("repair_batch", TORCH_BOX(&repair_batch));
   library.impl("bucketize", TORCH_BOX(&bucketize));
+  library.impl("pack_features", TORCH_BOX(&pack_features));
 }
 
 }  // namespace tbe::ops

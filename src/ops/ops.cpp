@@ -71,7 +71,7 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
             const Tensor& learning_rate, const Tensor& step, const OptionalTensor& seed,
             double max_norm, int64_t weight_decay_mode, double weight_decay, int64_t start_iter,
             double lower_bound, const OptionalTensor& row_ids, const OptionalTensor& grouping,
-            bool skip_bad_batch) {
+            bool skip_bad_batch, const OptionalTensor& non_finite_rows) {
   const RuleSpec& rule = find_rule(optimizer);
   const DecayMode mode = decay_mode(rule, weight_decay_mode);
   Call call({buffers, tables, feature_tables, indices, offsets, per_sample_weights, batch_sizes,
@@ -85,6 +85,10 @@ void update(const std::vector<Tensor>& buffers, const Tensor& tables, const Tens
   options.clock = read_clock(learning_rate, step, call.device());
   options.skips_bad_batch = skip_bad_batch;
   options.seed = read_seed(seed, call.device());
+  if (non_finite_rows) {
+    options.non_finite_rows = static_cast<int64_t*>(
+        scalar_address("non_finite_rows", *non_finite_rows, ScalarType::Long, call.device()));
+  }
   call.backend().update(call.batch(), clipping_limit(max_gradient), options, call.runtime());
 }
 
@@ -242,7 +246,8 @@ STABLE_TORCH_LIBRARY(tbe, library) {
       "Tensor output_gradient, float? max_gradient, str optimizer, float[] parameters, "
       "Tensor learning_rate, Tensor(b!) step, Tensor? seed=None, float max_norm=0., "
       "int weight_decay_mode=0, float weight_decay=0., int start_iter=0, float lower_bound=0., "
-      "Tensor? row_ids=None, Tensor? grouping=None, bool skip_bad_batch=False) -> ()");
+      "Tensor? row_ids=None, Tensor? grouping=None, bool skip_bad_batch=False, "
+      "Tensor(c!)? non_finite_rows=None) -> ()");
   library.def(
       "sparse_gradient(Tensor[] buffers, Tensor tables, Tensor feature_tables, Tensor indices, "
       "Tensor offsets, Tensor? per_sample_weights, SymInt[] batch_sizes, int pooling_mode, "

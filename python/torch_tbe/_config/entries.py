@@ -61,6 +61,11 @@ class Entries:
         self.unread.pop(key, None)
         return checks.dense_tensor(self._entries[key], repr(key))
 
+    def skip(self, prefix: str) -> None:
+        """Counts the entries that begin so as read."""
+        for key in [key for key in self.unread if key.startswith(prefix)]:
+            del self.unread[key]
+
     def scalar(self, key: str) -> Any:
         tensor = self.tensor(key)
         if tensor.numel() != 1:

@@ -33,6 +33,16 @@ def _optional_text(value: object, name: str) -> str | None:
     raise ValueError(f"{name} is {value!r}; allowed are a string and None")
 
 
+def _update_on(value: object, name: str) -> str:
+    if isinstance(value, str) and value in ("backward", "step"):
+        return value
+    raise ValueError(f'{name} is {value!r}; allowed are "backward" and "step"')
+
+
+def _flag(value: object, name: str) -> bool:
+    return bool(value)
+
+
 @dataclass(frozen=True)
 class Options:
     # ``read_options`` works these out, each from several arguments.
@@ -51,8 +61,10 @@ class Options:
     )
     # None if it was not given, in which case a loaded rate always replaces the default.
     learning_rate: float | None = field(default=None, metadata=_checked_by(_optional_rate))
-    stochastic_rounding: bool = field(default=True, metadata=_checked_by(lambda on, _: bool(on)))
+    stochastic_rounding: bool = field(default=True, metadata=_checked_by(_flag))
     optimizer_key: str | None = field(default=None, metadata=_checked_by(_optional_text))
+    update_on: str = field(default="backward", metadata=_checked_by(_update_on))
+    skip_non_finite: bool = field(default=False, metadata=_checked_by(_flag))
 
     @property
     def weights(self) -> Quantity:
@@ -115,6 +127,10 @@ def read_options(
     rate = options.learning_rate
     if options.config.type == OptimType.NONE and rate not in (None, DEFAULT_LEARNING_RATE):
         checks.warn(f"learning_rate={rate} has no effect: the optimizer is NONE")
+    if options.config.type == OptimType.NONE:
+        for name in "update_on", "skip_non_finite":
+            if (value := getattr(options, name)) != getattr(Options, name):
+                raise ValueError(f"{name}={value!r} needs an optimizer other than NONE")
     return options
 
 

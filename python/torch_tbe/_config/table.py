@@ -1,13 +1,18 @@
-"""A named table, as sharding takes it."""
+"""A named table, and the features that read it."""
 
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from .. import _native
 from . import checks
-from .enums import PoolingMode, as_member
+from .enums import BackendType, EmbeddingLocation, PoolingMode, as_member
+from .optim_type import OptimType
 from .specs import MAX_STORED_ROWS
 
 
@@ -18,33 +23,70 @@ class Table:
     Args:
         name: Any text without a ``.``.
         rows, dim: Its shape.
-        features: The names of the features that read it. By default there is one, with its name.
-        pooling: ``SUM``, ``MEAN``, or ``NONE`` for a sequence.
-        fused_params: Overrides the module's ``fused_params`` for this table.
+        features: The features that read it: their names, or a dict with the pooling of each. By
+            default there is one, with the table's name.
+        pooling: For features that are only named: ``"sum"``, ``"mean"``, or ``"none"`` for a row
+            per id. A ``PoolingMode`` works too.
+        padding_idx: An id that reads zeros, is not trained and does not count in a mean. As in
+            ``nn.Embedding``, a negative one counts from the end.
+        optimizer, learning_rate: Its own, in place of the module's.
+        fused_params: Any other of the module's options, for this table.
         weight_init_min, weight_init_max: The range of its first weights; by default, plus and
             minus the root of ``1 / rows``.
+        initializer: In place of that range, a function that fills a matrix, such as
+            ``nn.init.normal_``. A table of over 64 MiB is filled in blocks of rows.
+        storage: An ``EmbeddingLocation`` in memory; or, for rows that come into being as they are
+            trained, a directory or ``BackendType.DRAM``.
         pooling_factor: The number of ids in a typical bag, for the planner.
 
     Example:
-        >>> from torch_tbe.distributed import ShardedEmbeddingBags, Table
-        >>> items = Table("item", rows=20_000, dim=32, features=["item", "history"])
-        >>> ShardedEmbeddingBags([items]).feature_names
-        ['item', 'history']
+        >>> from torch_tbe import EmbeddingTables, Table
+        >>> items = Table("item", 20_000, 32, {"liked": "mean", "seen": "none"}, padding_idx=0)
+        >>> EmbeddingTables([items]).feature_names
+        ['liked', 'seen']
     """
 
     name: str
     rows: int
     dim: int
-    features: Sequence[str] | None = None
-    pooling: PoolingMode = field(default=PoolingMode.SUM, kw_only=True)
+    features: Sequence[str] | Mapping[str, str | PoolingMode] | None = None
+    pooling: str | PoolingMode = field(default=PoolingMode.SUM, kw_only=True)
+    padding_idx: int | None = field(default=None, kw_only=True)
+    optimizer: OptimType | None = field(default=None, kw_only=True)
+    learning_rate: float | None = field(default=None, kw_only=True)
     fused_params: Mapping[str, Any] | None = field(default=None, kw_only=True)
     weight_init_min: float | None = field(default=None, kw_only=True)
     weight_init_max: float | None = field(default=None, kw_only=True)
+    initializer: Callable[[Tensor], object] | None = field(default=None, kw_only=True, repr=False)
+    storage: EmbeddingLocation | BackendType | str | os.PathLike[str] | None = field(
+        default=None, kw_only=True
+    )
     pooling_factor: float = field(default=1.0, kw_only=True)
 
 
-def features_of(table: Table) -> list[str]:
-    return [table.name] if table.features is None else list(table.features)
+class Feature(NamedTuple):
+    """One feature's lookup of one table."""
+
+    name: str  # of its output: the key or, if that reads several tables, "<key>@<table>"
+    key: str  # of its input
+    table: Table
+    pooling: PoolingMode
+
+
+def features_of(table: Table) -> dict[str, PoolingMode]:
+    """Of a table that ``read_table`` has returned."""
+    assert isinstance(table.features, dict)
+    return table.features
+
+
+def list_features(tables: Sequence[Table]) -> list[Feature]:
+    """Table after table."""
+    readers = Counter(key for table in tables for key in features_of(table))
+    return [
+        Feature(key if readers[key] == 1 else f"{key}@{table.name}", key, table, pooling)
+        for table in tables
+        for key, pooling in features_of(table).items()
+    ]
 
 
 def initial_range(table: Table) -> tuple[float, float]:
@@ -54,21 +96,81 @@ def initial_range(table: Table) -> tuple[float, float]:
     return -bound if low is None else low, bound if high is None else high
 
 
+def location_of(table: Table) -> EmbeddingLocation:
+    is_given = isinstance(table.storage, EmbeddingLocation)
+    return EmbeddingLocation(table.storage) if is_given else EmbeddingLocation.DEVICE  # type: ignore[arg-type]
+
+
 def read_table(position: int, table: Table) -> Table:
+    """Checked, with its features as a dict, and all its own options in ``fused_params``."""
     if not isinstance(table, Table):
         raise ValueError(f"tables[{position}] is {table!r}, not a Table")
     if not isinstance(table.name, str) or not table.name or "." in table.name:
         raise ValueError(f"tables[{position}] is named {table.name!r}; allowed is text without '.'")
     of = f"of table {table.name!r}"
-    features = features_of(table)
-    is_list = features and not isinstance(table.features, str)
-    if not (is_list and all(isinstance(name, str) for name in features)):
-        raise ValueError(f"features {of} is {table.features!r}; allowed is a list of names")
+    rows, padding = checks.integer(table.rows, f"rows {of}", 1, MAX_STORED_ROWS), table.padding_idx
+    if padding is not None:
+        padding = checks.integer(padding, f"padding_idx {of}", -rows, rows - 1) % rows
+    if table.initializer is not None:
+        if not callable(table.initializer):
+            raise ValueError(f"initializer {of} is {table.initializer!r}; allowed is a function")
+        if not (table.weight_init_min is table.weight_init_max is None):
+            raise ValueError(f"initializer {of} is given beside weight_init_min or weight_init_max")
+    pooling = _read_pooling(table.pooling, f"pooling {of}")
     return replace(
         table,
-        rows=checks.integer(table.rows, f"rows {of}", 1, MAX_STORED_ROWS),
+        rows=rows,
         dim=checks.integer(table.dim, f"dim {of}", 1, _native.MAX_DIM),
-        features=tuple(features),
-        pooling=as_member(PoolingMode, table.pooling, f"pooling {of}"),
+        features=_read_features(table, pooling, of),
+        pooling=PoolingMode.SUM,
+        padding_idx=padding,
+        optimizer=None,
+        learning_rate=None,
+        fused_params=_own_options(table, of),
+        storage=table.storage if isinstance(table.storage, EmbeddingLocation) else None,
         pooling_factor=checks.non_negative(table.pooling_factor, f"pooling_factor {of}"),
     )
+
+
+def _read_pooling(value: object, name: str) -> PoolingMode:
+    if not isinstance(value, str):
+        return as_member(PoolingMode, value, name)
+    if value.upper() not in PoolingMode.__members__:
+        raise ValueError(f'{name} is {value!r}; allowed are "sum", "mean" and "none"')
+    return PoolingMode[value.upper()]
+
+
+def _read_features(table: Table, pooling: PoolingMode, of: str) -> dict[str, PoolingMode]:
+    given = [table.name] if table.features is None else table.features
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    if not (names and all(isinstance(name, str) for name in names)):
+        raise ValueError(
+            f"features {of} is {given!r}; allowed is a list of names, or a dict with their pooling"
+        )
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise ValueError(f"{count} features {of} are named {name!r}; each needs its own name")
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(names, pooling)
+    if pooling != PoolingMode.SUM:
+        raise ValueError(f"pooling {of} would have no effect: features has that of each feature")
+    return {name: _read_pooling(given[name], f"the pooling of {name!r} {of}") for name in names}
+
+
+def _own_options(table: Table, of: str) -> dict[str, Any]:
+    if not isinstance(table.fused_params or {}, Mapping):
+        raise ValueError(f"fused_params {of} must be a dict of arguments by name")
+    own: dict[str, Any] = {"optimizer": table.optimizer, "learning_rate": table.learning_rate}
+    if isinstance(table.storage, BackendType):
+        own["backend_type"] = table.storage
+    elif isinstance(table.storage, str | os.PathLike):
+        own["ssd_storage_directory"] = table.storage
+    elif not isinstance(table.storage, EmbeddingLocation | None):
+        raise ValueError(
+            f"storage {of} is {table.storage!r}; allowed are an EmbeddingLocation, a directory "
+            "and BackendType.DRAM"
+        )
+    own = {name: value for name, value in own.items() if value is not None}
+    for name in own.keys() & (table.fused_params or {}):
+        raise ValueError(f"{name} {of} is given twice: as a field, and in its fused_params")
+    return {**(table.fused_params or {}), **own}

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from .._ops import RowGradients
 from .._tables.backward_pass import leave_for_the_end
 from .._tables.sparse_gradient import after_accumulation, keep_coalesced
 from .._torch_internals import sparse_matrix, sparse_parts
@@ -16,8 +17,8 @@ from .wrappers import WrapperReference
 def refuse_replicas(wrapper: str) -> None:
     raise RuntimeError(
         f"{wrapper} keeps a copy of these tables on each rank, and cannot reduce an update that is "
-        "made in backward; use torch_tbe.distributed.ShardedEmbeddingBags, or "
-        "optimizer=OptimType.NONE under DistributedDataParallel"
+        "made in backward or in a store; use torch_tbe.distributed.ShardedEmbeddingBags or, for "
+        'tables in memory under DistributedDataParallel, update_on="step" or OptimType.NONE'
     )
 
 
@@ -37,6 +38,17 @@ class Replicas:
 
     def copy_from_first_rank(self, weights: Tensor) -> None:
         dist.broadcast(weights.detach(), group=self._group, group_src=0)
+
+    def wants_mean(self) -> bool:
+        wrapper = self._wrapper()  # It does not within no_sync().
+        return wrapper is not None and wrapper.require_backward_grad_sync and self._group.size() > 1
+
+    def shares_of_mean(self, own: RowGradients) -> RowGradients:
+        sizes = own.rows.new_tensor([*own.counts, len(own.values)])
+        of_ranks = [each.tolist() for each in self._gather(sizes, len(sizes))]
+        rows = self._join(own.rows, [sum(each[:-1]) for each in of_ranks])
+        values = self._join(own.values, [each[-1] for each in of_ranks]).div_(len(of_ranks))
+        return RowGradients(rows, values, [count for each in of_ranks for count in each[:-1]])
 
     def reduce_gradient(self, weights: Tensor) -> Any:
         """Does for ``weights`` what DDP does for a parameter. Returns the handle that ends it.
@@ -59,13 +71,13 @@ class Replicas:
         """Of a coalesced sparse gradient. NCCL has no collective for one, so its parts are sent."""
         entries, values = sparse_parts(gradient)
         counts = [int(each) for each in self._gather(entries.new_tensor([len(entries)]), 1)]
+        all_values = self._join(values, counts).div_(len(counts))
+        all_entries = self._join(entries, counts)
+        return sparse_matrix(all_entries[None], all_values, gradient.shape, False).coalesce()
 
-        def joined(own: Tensor) -> Tensor:
-            parts = zip(self._gather(own, max(counts)), counts, strict=True)
-            return torch.cat([part[:count] for part, count in parts])
-
-        all_values = joined(values).div_(len(counts))
-        return sparse_matrix(joined(entries)[None], all_values, gradient.shape, False).coalesce()
+    def _join(self, own: Tensor, lengths: list[int]) -> Tensor:
+        parts = zip(self._gather(own, max(lengths)), lengths, strict=True)
+        return torch.cat([part[:length] for part, length in parts])
 
     def _gather(self, own: Tensor, length: int) -> list[Tensor]:
         padded = own.new_zeros((length, *own.shape[1:]))

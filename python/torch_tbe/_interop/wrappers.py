@@ -7,6 +7,7 @@ it now lies in a ``DistributedDataParallel`` or an ``AveragedModel``.
 import weakref
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_swa_avg_fn
@@ -24,6 +25,18 @@ class KnowsItsWrappers(nn.Module):
     def on_averaged(self, wrapper: AveragedModel) -> None:
         """Called on the wrapper's copy of the module, while the wrapper is being made."""
 
+    def on_managed_by_fsdp(self) -> None:
+        """Called if FSDP takes the module over on several ranks."""
+
+    def on_replicated_within(self, model: nn.Module) -> None:
+        """Like ``on_replicated``, with the module that DDP wraps."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP sets this on every module that it takes over.
+        if name == "_is_fsdp_managed_module" and value and dist.get_world_size() > 1:
+            self.on_managed_by_fsdp()
+        super().__setattr__(name, value)
+
 
 # The compiler makes modules while it runs, and would fail if it compiled this for a half-made one.
 @never_compile
@@ -36,6 +49,7 @@ def _tell_children(parent: nn.Module, name: str, child: nn.Module | None) -> Non
         if isinstance(parent, AveragedModel):
             module.on_averaged(parent)
             continue
+        module.on_replicated_within(child)
         prefix = f"{path}." if path else ""
         # A user who has told DDP to ignore the tables keeps different ones on each rank.
         own = {prefix + name for name in tensor_names(module)}

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -20,7 +19,8 @@ from .._interop.wrappers import KnowsItsWrappers
 from .._storage.clock import CLOCK_TYPES
 from .._storage.module_tensors import ModuleTensors
 from .._tables import parameters
-from .._tables.table_set import BOUNDS_CHECK_WARNING, BatchSizes, HasTableSet, TableSet
+from .._tables.pending_parameter import PendingParameters
+from .._tables.table_set import BatchSizes, HasTableSet, TableSet
 from .._torch_internals import uncompiled
 from . import moves
 
@@ -40,15 +40,18 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
     def _tensors(self) -> ModuleTensors:
         return ModuleTensors(self._buffers, self._parameters)
 
-    def _hold(self, tables: TableSet) -> None:
+    def _hold(self, tables: TableSet, has_parameters: bool = True) -> None:
+        """Without ``has_parameters``, a parent has the anchor and lists the pending gradient."""
         self.table_set = tables
         self._embedding_specs = tables.storage.specs
-        self._non_persistent_buffers_set.add(BOUNDS_CHECK_WARNING)
-        if tables.is_fused:
+        self._non_persistent_buffers_set.update(tables.counters)
+        if tables.is_fused and has_parameters:
             anchor = nn.Parameter(torch.empty(0, device=self.iter.device))
             self.register_parameter(ANCHOR_NAME, anchor)
             parameters.give_role(self.get_parameter(ANCHOR_NAME), parameters.ANCHOR)
         self._own_names = {*self._parameters, *self._buffers}  # not those of a user's subclass
+        if tables.pending_parameter is not None and has_parameters:
+            self.pending_gradients = PendingParameters([tables.pending_parameter])
 
     def forward(
         self,
@@ -63,7 +66,7 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
         vbe_output: None = None,
         vbe_output_offsets: None = None,
     ) -> Tensor:
-        """Looks up ``indices`` and pools each bag. The output's backward updates the tables.
+        """Looks up ``indices`` and pools each bag. The output's backward trains the tables.
 
         Args:
             indices: The ids, feature after feature and bag after bag; -1 is padding. Or, without
@@ -224,6 +227,11 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
         return sorted(self.table_set.frozen)
 
     @property
+    def non_finite_rows(self) -> Tensor:
+        """How many updates of a row ``skip_non_finite`` has left out, on the module's device."""
+        return self.table_set.non_finite_rows()
+
+    @property
     def embedding_specs(self) -> list[TableSpec]:
         """Each table's rows, dim, ``EmbeddingLocation`` and ``ComputeDevice``."""
         return self._embedding_specs
@@ -324,6 +332,8 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
         if count > _TABLES_IN_REPR:
             lines.append(f"... and {count - _TABLES_IN_REPR} more tables")
         key = "" if self.optimizer_key is None else f", optimizer_key={self.optimizer_key!r}"
+        if tables.options.update_on == "step":
+            key += ', update_on="step"'
         return "\n".join(
             [
                 *lines,
@@ -337,11 +347,8 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
     def on_replicated(self, wrapper: DistributedDataParallel, prefix: str) -> None:
         self.table_set.updater.require_no_replicas = Replicas(wrapper).refuse
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # FSDP sets this on every module that it takes over.
-        if name == "_is_fsdp_managed_module" and value and dist.get_world_size() > 1:
-            self.table_set.updater.require_no_replicas = partial(refuse_replicas, "FSDP")
-        super().__setattr__(name, value)
+    def on_managed_by_fsdp(self) -> None:
+        self.table_set.updater.require_no_replicas = partial(refuse_replicas, "FSDP")
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         """Moves tensors but never casts them: a cast such as ``half()`` changes the output."""
@@ -352,7 +359,7 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
         names = {id(tensor): name for name, tensor in own.items()}
         gradients = [tensor.grad for tensor in own.values()]  # kept, so that their ids stay theirs
         names |= {id(g): name for name, g in zip(own, gradients, strict=True) if g is not None}
-        scalars = [] if self.iter.is_meta else [*CLOCK_TYPES, BOUNDS_CHECK_WARNING]
+        scalars = [] if self.iter.is_meta else [*CLOCK_TYPES, *self.table_set.counters]
         values = {name: own[name] for name in scalars}
 
         def move(tensor: Tensor) -> Tensor:

@@ -43,8 +43,8 @@ def require_placements(specs: list[TableSpec], options: Options, device: torch.d
 
 
 class FlatBuffersModule(TablesModule[Tensor]):
-    def _hold(self, tables: TableSet) -> None:
-        super()._hold(tables)
+    def _hold(self, tables: TableSet, has_parameters: bool = True) -> None:
+        super()._hold(tables, has_parameters)
         self._averaged_in: WrapperReference | None = None  # the AveragedModel that made this copy
         self._replicas: Replicas | None = None
         self._reductions: list[Any] = []  # the hooks that serve a DDP
@@ -60,7 +60,8 @@ class FlatBuffersModule(TablesModule[Tensor]):
         """Zeroes the weights and the step, and sets the optimizer's states to their start."""
         self._storage.reset()
         self.table_set.clock.reset()
-        self.bounds_check_warning.zero_()
+        for name in self.table_set.counters:
+            self.get_buffer(name).zero_()
 
     def _adopt_buffers(self) -> None:
         """For buffers that are new, have moved, or are to be averaged."""
@@ -68,7 +69,7 @@ class FlatBuffersModule(TablesModule[Tensor]):
         storage.adopt_buffers()
         for weights in storage.weight_parameters().values():
             expect_sparse_gradient(weights)
-        if self.table_set.is_fused:
+        if self.table_set.is_fused and ANCHOR_NAME in self._parameters:
             parameters.give_role(self.get_parameter(ANCHOR_NAME), parameters.ANCHOR)
         for name in storage.plain_buffers() if self._averaged_in is not None else []:
             if name.startswith(WEIGHTS):
@@ -114,15 +115,20 @@ class FlatBuffersModule(TablesModule[Tensor]):
     # Wrappers.
 
     def on_replicated(self, wrapper: DistributedDataParallel, prefix: str) -> None:
-        super().on_replicated(wrapper, prefix)
-        weights = self._storage.weight_parameters()
+        weights, pending = self._storage.weight_parameters(), self.table_set.updater.pending
+        self._replicas, own = Replicas(wrapper), weights
+        if pending is None:
+            super().on_replicated(wrapper, prefix)
+        else:  # The copies stay equal, so DDP need not send them round before every step.
+            self._storage.empty_cache()
+            own = {name: plain(self.get_buffer(name)) for name in self._own_names - {ANCHOR_NAME}}
+            pending.replicas = self._replicas
         # DDP takes a sparse gradient only from torch's own modules, so these are reduced here.
         # At the root, it spells a name with and without a dot in front.
         starts = {prefix, prefix or "."}
-        wrapper.parameters_to_ignore.update(start + name for start in starts for name in weights)
-        self._replicas = Replicas(wrapper)
-        for each in weights.values():
-            self._replicas.copy_from_first_rank(each)
+        wrapper.parameters_to_ignore.update(start + name for start in starts for name in own)
+        for name in sorted(own):
+            self._replicas.copy_from_first_rank(own[name])
         self._reduce_gradients()
         if weights and set(parameters_reduced_by(wrapper)) <= set(weights.values()):
             # DDP needs at least one parameter of its own.

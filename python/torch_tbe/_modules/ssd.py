@@ -49,7 +49,7 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
         optimizer: Any but ``NONE``.
         device: ``cpu`` or ``cuda``.
         options: Those of ``TableBatchedEmbeddingBags`` for names, precision, pooling, bounds, the
-            optimizer and weight decay.
+            optimizer, weight decay, ``update_on`` and ``skip_non_finite``.
 
     Shape:
         - Input: ``indices`` of shape ``[ids]`` and ``offsets`` of shape ``[features * bags + 1]``.
@@ -125,7 +125,7 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
 
     @cached_property
     def fused_optimizer(self) -> KeyValueEmbeddingFusedOptimizer:
-        """The optimizer that backward applies, as a ``torch.optim.Optimizer``."""
+        """The update rule, as a ``torch.optim.Optimizer``."""
         return KeyValueEmbeddingFusedOptimizer(self)
 
     def cache_stats(self) -> CacheStats:

@@ -15,7 +15,6 @@ from .._config.enums import (
     PoolingMode,
     SparseType,
     WeightDecayMode,
-    as_member,
 )
 from .._config.optim_type import OptimType
 from .._config.optimizer import GlobalWeightDecayDefinition
@@ -26,9 +25,8 @@ from .._config.split_state import SplitState
 from .._interop import embedding_bags, fbgemm_arguments
 from .._interop.pruned_rows import pruned_rows
 from .._storage.cache import CacheStats
-from .._storage.cached import CachedStorage, cached_tables, read_cache_size
+from .._storage.cached import make_storage
 from .._storage.clock import Clock
-from .._storage.flat import FlatStorage
 from .._tables.gradient_layout import split_gradients
 from .._tables.table_set import BatchSizes, TableSet
 from ..optim import EmbeddingFusedOptimizer
@@ -65,6 +63,8 @@ class TableBatchedEmbeddingBags(FlatBuffersModule):
         optimizer_state_dtypes: ``FP32`` or ``BF16`` for each state, by name.
         initial_accumulator_value: Where the sums of squares of the Adagrads and FTRL start.
         optimizer_key: The key of ``fused_optimizer``, which schedules go by.
+        update_on: ``"backward"``, or ``"step"`` for an update in ``fused_optimizer.step()``.
+        skip_non_finite: Leaves a row as it is if its summed gradient is not finite.
         cache_load_factor, cache_sets, cache_algorithm: The row cache of ``MANAGED_CACHING`` tables
             holds this share of their rows or, if given, so many sets of 32.
         cache_reserved_memory, cache_precision, enforce_hbm, use_experimental_tbe,
@@ -155,6 +155,8 @@ class TableBatchedEmbeddingBags(FlatBuffersModule):
         *,
         initial_accumulator_value: float = 0.0,
         optimizer_key: str | None = None,
+        update_on: str = "backward",
+        skip_non_finite: bool = False,
         **hyper_parameters: float,
     ) -> None:
         given = {k: v for k, v in locals().items() if k not in ("self", "__class__", *_READ_HERE)}
@@ -164,23 +166,21 @@ class TableBatchedEmbeddingBags(FlatBuffersModule):
         specs, device = read_specs(embedding_specs, device)
         options = read_options(specs, **given)
         require_placements(specs, options, device)
-        cache_size = read_cache_size(specs, cache_load_factor, cache_sets)
-        algorithm = as_member(CacheAlgorithm, cache_algorithm, "cache_algorithm")
-
-        tensors, wants_cache = self._tensors(), bool(cached_tables(specs))
-        if wants_cache and options.config.type != OptimType.NONE:
-            storage: FlatStorage = CachedStorage(
-                specs, options, tensors, device, cache_size, algorithm
-            )
-        else:
-            if wants_cache:
-                checks.warn("MANAGED_CACHING acts as MANAGED: optimizer NONE updates rows in place")
-            storage = FlatStorage(specs, options, tensors, device)
+        tensors = self._tensors()
+        storage = make_storage(
+            specs,
+            options,
+            tensors,
+            device,
+            cache_algorithm=cache_algorithm,
+            cache_load_factor=cache_load_factor,
+            cache_sets=cache_sets,
+        )
         self._hold(TableSet(options, storage, Clock(tensors, options.learning_rate, device)))
 
     @cached_property
     def fused_optimizer(self) -> EmbeddingFusedOptimizer:
-        """The optimizer that backward applies, as a ``torch.optim.Optimizer``."""
+        """The update rule, as a ``torch.optim.Optimizer``."""
         return EmbeddingFusedOptimizer(self)
 
     def split_states(self) -> dict[str, SplitState]:

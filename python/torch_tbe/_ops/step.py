@@ -116,10 +116,11 @@ def update(
     max_gradient: float | None = None,
     grouping: Tensor | None = None,
     skip_bad_batch: bool = False,
+    non_finite_rows: Tensor | None = None,
 ) -> None:
-    # Torch takes a while to convert each argument, so the last eight are passed only if one is set.
-    last = *rule[2:], layout.row_ids, grouping, skip_bad_batch
-    is_any_set = grouping is not None or layout.row_ids is not None or any(last)
+    # Torch takes a while to convert each argument, so the last nine are passed only if one is set.
+    last = *rule[2:], layout.row_ids, grouping, skip_bad_batch, non_finite_rows
+    is_any_set = not (grouping is layout.row_ids is non_finite_rows is None) or any(last)
     _call_update(
         buffers,
         layout.tables,

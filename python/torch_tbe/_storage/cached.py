@@ -14,7 +14,8 @@ from torch import Tensor
 from .. import _native, _ops
 from .._config import checks
 from .._config.cache_size import MAX_SIZE, ROWS_PER_SET, CacheSize
-from .._config.enums import CacheAlgorithm, EmbeddingLocation
+from .._config.enums import CacheAlgorithm, EmbeddingLocation, as_member
+from .._config.optim_type import OptimType
 from .._config.options import Options
 from .._config.quantity import buffer_names, is_managed
 from .._config.specs import TableSpec
@@ -34,7 +35,7 @@ def cached_tables(specs: Sequence[TableSpec]) -> set[int]:
     return {t for t, s in enumerate(specs) if s.location == EmbeddingLocation.MANAGED_CACHING}
 
 
-def read_cache_size(specs: Sequence[TableSpec], load_factor: Any, sets: Any) -> CacheSize:
+def _read_cache_size(specs: Sequence[TableSpec], load_factor: Any, sets: Any) -> CacheSize:
     sets = checks.integer(sets, "cache_sets", 0, MAX_SIZE)
     if sets == 0:
         rows = sum(specs[table].rows for table in cached_tables(specs))
@@ -184,3 +185,23 @@ class _BufferCache(RowCache):
         self.native.wait()
         self._store.bind(columns, {name: view.detach() for name, view in on_host.items()})
         self._bound, self._addresses = bound, [buffer.data_ptr() for buffer in bound.values()]
+
+
+def make_storage(
+    specs: list[TableSpec],
+    options: Options,
+    tensors: ModuleTensors,
+    device: torch.device,
+    *,
+    cache_algorithm: object = CacheAlgorithm.LRU,
+    cache_load_factor: object = 0.2,
+    cache_sets: object = 0,
+) -> FlatStorage:
+    """Flat buffers, with a cache if a table asks for one."""
+    size = _read_cache_size(specs, cache_load_factor, cache_sets)
+    algorithm = as_member(CacheAlgorithm, cache_algorithm, "cache_algorithm")
+    if cached_tables(specs):
+        if options.config.type != OptimType.NONE:
+            return CachedStorage(specs, options, tensors, device, size, algorithm)
+        checks.warn("MANAGED_CACHING acts as MANAGED: optimizer NONE updates rows in place")
+    return FlatStorage(specs, options, tensors, device)

@@ -73,9 +73,9 @@ class FlatStorage(ArrayStorage):
         flat = plain(self.tensors[quantity.buffer_name(spec)]).detach().reshape(-1)
         return flat[offset : offset + spec.rows * width].view(quantity.shape(spec))
 
-    def views(self, quantity: Quantity) -> list[Tensor]:
-        pairs = zip(self.specs, self.arrays(quantity), strict=True)
-        return [self.watched(quantity.buffer_name(s), with_own_storage(a)) for s, a in pairs]
+    def view(self, table: int, quantity: Quantity) -> Tensor:
+        name = quantity.buffer_name(self.specs[table])
+        return self.watched(name, with_own_storage(self.array(table, quantity)))
 
     def bytes_per_quantity(self) -> list[int]:
         return [

@@ -69,8 +69,12 @@ class ArrayStorage(Storage):
     def arrays(self, quantity: Quantity) -> list[Tensor]:
         return [self.array(table, quantity) for table in range(len(self.specs))]
 
+    def view(self, table: int, quantity: Quantity) -> Tensor:
+        """The array as users get it."""
+        return self.array(table, quantity)
+
     def views(self, quantity: Quantity) -> list[Tensor]:
-        return self.arrays(quantity)
+        return [self.view(table, quantity) for table in range(len(self.specs))]
 
     def ids(self, table: int) -> Iterator[Tensor]:
         weights = self.array(table, self.quantities[0])

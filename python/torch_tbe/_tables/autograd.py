@@ -1,7 +1,7 @@
-"""The autograd functions of an eager lookup.
+"""The autograd functions of an eager lookup, and of a table that another layer is tied to.
 
-Both take the batch's per-sample weights a second time, as an argument of their own, since autograd
-does not look for tensors inside a tuple.
+The lookups take the batch's per-sample weights a second time, as an argument of their own, since
+autograd does not look for tensors inside a tuple.
 """
 
 from typing import Any, Protocol
@@ -36,7 +36,8 @@ class FusedLookup(torch.autograd.Function):
     ) -> Tensor:
         lookup, updater, batch, feature_requires_grad = call
         ctx.save_for_backward(batch.indices, batch.offsets, sample_weights, feature_requires_grad)
-        if _ops.runs_cuda_source(lookup.step) and lookup.lease is None and ctx.needs_input_grad[2]:
+        updates = ctx.needs_input_grad[2] and not lookup.is_for_step
+        if updates and lookup.lease is None and _ops.runs_cuda_source(lookup.step):
             output, rate, ctx.grouping = lookup.pool_and_group(batch)
         else:
             rate, ctx.grouping = lookup.remember_learning_rate(), None  # type: ignore[assignment]
@@ -119,3 +120,29 @@ def _unfused_gradients(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
         mark_ascending(entries)
         gradients.append(sparse_matrix(entries, sums, weights.shape))
     return None, result, None, None, *gradients
+
+
+class TiedWeights(torch.autograd.Function):
+    """A table's own memory, whose gradient counts as that of a lookup of each row.
+
+    ``lookup`` has that table as its only feature. The row ``padding``, if any, gets no gradient.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: tuple[Tensor, Lookup, Updater, int | None], anchor: Tensor
+    ) -> Tensor:
+        weights, *ctx.kept = *call, anchor
+        return weights
+
+    @staticmethod
+    @never_compile
+    def backward(ctx: Any, values: Tensor) -> tuple[None, None]:
+        lookup, updater, padding, anchor = ctx.kept
+        if backward_pass.trains(anchor, ctx.next_functions[-1][0]):
+            offsets = torch.arange(len(values) + 1, device=values.device)
+            indices = offsets[:-1].clone()
+            if padding is not None:
+                indices[padding] = -1
+            updater.add(OutputGradient(lookup, Batch(indices, offsets, None, []), values))
+        return None, None

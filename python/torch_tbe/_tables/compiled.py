@@ -13,7 +13,7 @@ from torch import Tensor
 from .._config.optimizer import RuleArguments
 from .._ops import Batch, TableLayout
 from .._ops.library import find_op
-from .._torch_internals import lazy_clone, never_compile
+from .._torch_internals import copy_when_written, never_compile
 from . import backward_pass
 from .gradient import OutputGradient
 from .lookup import Lookup
@@ -33,17 +33,9 @@ _library.define(
     "Tensor feature_tables, Tensor indices, Tensor offsets, Tensor? sample_weights, "
     "SymInt[] batch_sizes, int pooling_mode, Tensor values, int bounds_check_mode, str optimizer, "
     "Tensor rule, Tensor learning_rate, Tensor step, Tensor? seed, float? max_gradient, "
-    "str refusal) -> ()",
+    "str refusal, Tensor? non_finite_rows) -> ()",
     tags=[torch.Tag.cudagraph_unsafe],
 )
-
-
-def _copy_when_written(values: Tensor) -> Tensor:
-    """A copy of a large gradient can take longer than its update, and is seldom needed."""
-    try:
-        return lazy_clone(values)
-    except RuntimeError:  # its memory is not from torch's allocator
-        return values.clone()
 
 
 @never_compile
@@ -67,6 +59,7 @@ def _add_gradient(
     seed: Tensor | None,
     max_gradient: float | None,
     refusal: str,
+    non_finite_rows: Tensor | None,
 ) -> None:
     updater = Updater.with_key(key)
     if updater is None or not anchor.requires_grad:
@@ -88,10 +81,11 @@ def _add_gradient(
         seed=seed,
         max_gradient=max_gradient,
         refusal=refusal,
+        non_finite_rows=non_finite_rows,
     )
     weights = None if sample_weights is None else sample_weights.clone()
     batch = Batch(indices.clone(), offsets.clone(), weights, list(batch_sizes), pooling_mode)
-    updater.add(OutputGradient(lookup, batch, _copy_when_written(values)))
+    updater.add(OutputGradient(lookup, batch, copy_when_written(values)))
 
 
 _library.impl("add_gradient", _add_gradient, "CompositeExplicitAutograd")
@@ -163,5 +157,6 @@ class CompiledLookup(torch.autograd.Function):
                 lookup.seed,
                 lookup.max_gradient,
                 lookup.refusal,
+                lookup.non_finite_rows,
             )
         return None, None, None, result, None, None, None, None, None

@@ -31,6 +31,8 @@ class Lookup(NamedTuple):
     seed: Tensor | None
     max_gradient: float | None
     refusal: str  # Why its backward must not update the tables; empty if it may.
+    non_finite_rows: Tensor | None = None  # Set only if the update is to skip such rows.
+    is_for_step: bool = False  # Whether its gradient waits for the optimizer's step.
 
     def pool(self, batch: Batch) -> Tensor:
         if self.lease is None:

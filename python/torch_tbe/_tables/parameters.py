@@ -4,6 +4,7 @@ Fused tables are buffers. But autograd calls a backward only on the way to somet
 a gradient, so their module has an empty parameter, its anchor.
 """
 
+import itertools
 import weakref
 from collections.abc import Iterator, MutableMapping
 from functools import cache
@@ -17,7 +18,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-ANCHOR, WEIGHTS, SHARDED_GRADIENT = "anchor", "weights", "sharded gradient"  # a parameter's roles
+# A parameter's roles. The last two have a pending gradient: in step mode, and of unfused shards.
+ANCHOR, WEIGHTS, PENDING, SHARDED_GRADIENT = "anchor", "weights", "pending", "sharded gradient"
 
 _TAKE_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
 _SPARSE_OPTIMIZERS = {WEIGHTS: "SparseOptimizer", SHARDED_GRADIENT: "ShardedSparseOptimizer"}
@@ -29,12 +31,12 @@ def give_role(parameter: Tensor, role: str) -> None:
     vars(parameter)["_role_in_tables"] = role
 
 
-def _role_of(parameter: object) -> str | None:
+def role_of(parameter: object) -> str | None:
     return getattr(parameter, "_role_in_tables", None)
 
 
 def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The model's parameters except those of unfused tables: the ones for a torch optimizer.
+    """The model's parameters except those that stand for tables: the ones for a torch optimizer.
 
     Args:
         model: Any module, with or without tables in it.
@@ -48,7 +50,18 @@ def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
         >>> [list(each.shape) for each in dense_parameters(model)]
         [[1, 16], [1]]
     """
-    return (each for each in model.parameters() if _role_of(each) not in _SPARSE_OPTIMIZERS)
+    return (each for each in model.parameters() if role_of(each) in (None, ANCHOR))
+
+
+def remove_pending(optimizer: Optimizer) -> None:
+    """Takes the tables' pending gradients from an optimizer that was given all parameters."""
+    for parameter in [each for each in _ours_in(optimizer) if role_of(each) == PENDING]:
+        optimizer.state.pop(parameter, None)
+        for group in optimizer.param_groups:
+            kept = [each is not parameter for each in group["params"]]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key] = list(itertools.compress(group[key], kept))
+    _ours_by_optimizer.pop(optimizer, None)
 
 
 @cache
@@ -62,12 +75,15 @@ _ours_by_optimizer: MutableMapping[Optimizer, tuple[int, list[Any]]] = weakref.W
 
 
 def _ours_in(optimizer: Optimizer) -> list[Any]:
-    if torch.compiler.is_compiling() or type(optimizer).__module__.startswith("torch_tbe."):
+    # A wrapper, such as Lightning's or Accelerate's, shows the groups of another optimizer.
+    if torch.compiler.is_compiling() or "param_groups" not in vars(optimizer):
+        return []
+    if type(optimizer).__module__.startswith("torch_tbe."):
         return []
     groups, ours = _ours_by_optimizer.get(optimizer, (0, []))
     if groups != len(optimizer.param_groups):
         parameters = (each for group in optimizer.param_groups for each in group["params"])
-        ours = list(filter(_role_of, parameters))
+        ours = list(filter(role_of, parameters))
         _ours_by_optimizer[optimizer] = len(optimizer.param_groups), ours
     return ours
 
@@ -75,13 +91,18 @@ def _ours_in(optimizer: Optimizer) -> list[Any]:
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     is_torchs = type(optimizer).__module__.startswith("torch.optim.")
     for parameter in _ours_in(optimizer):
-        role, gradient = _role_of(parameter), parameter.grad
-        if role == ANCHOR:
+        role = role_of(parameter)
+        if role == PENDING:
+            # This optimizer would apply the gradient to the empty parameter, so it steps without.
+            parameter.pending.missed_a_step = parameter.pending.exists()
+            optimizer.state.setdefault(parameter, {})
+            _replace(optimizer, parameter, _stand_in(parameter))
+        elif role == ANCHOR:
             # set_state_dict wants a state for every parameter, and a state needs a gradient.
             takes_one = is_torchs and not isinstance(optimizer, torch.optim.SparseAdam)
             if takes_one and parameter.requires_grad and parameter not in optimizer.state:
                 parameter.grad = torch.zeros_like(parameter)
-        elif gradient is not None:
+        elif (gradient := parameter.grad) is not None:
             takes_it = not is_torchs or isinstance(optimizer, _TAKE_SPARSE_GRADIENTS)
             if role == SHARDED_GRADIENT or (gradient.is_sparse and not takes_it):
                 raise RuntimeError(
@@ -94,5 +115,17 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     """An anchor keeps no gradient, since clipping by the infinity norm fails on an empty one."""
     for parameter in _ours_in(optimizer):
-        if _role_of(parameter) == ANCHOR:
+        if role_of(parameter) == ANCHOR:
             parameter.grad = None
+        elif role_of(parameter) == PENDING:
+            _replace(optimizer, _stand_in(parameter), parameter)
+
+
+def _stand_in(parameter: Tensor) -> Tensor:
+    stand_in: Tensor = vars(parameter).setdefault("_stand_in", parameter.detach())
+    return stand_in
+
+
+def _replace(optimizer: Optimizer, old: Tensor, new: Tensor) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [new if each is old else each for each in group["params"]]

@@ -1,6 +1,7 @@
 """The one object that knows how to train tables."""
 
 import contextlib
+import copy
 import itertools
 import operator
 import re
@@ -23,14 +24,18 @@ from .._interrupts import uninterrupted
 from .._ops import Batch, TableLayout
 from .._storage.clock import LEARNING_RATE, SEED, STEP, Clock
 from .._storage.protocol import Storage
-from .._torch_internals import is_exporting, never_compile
-from .autograd import FusedLookup, UnfusedLookup
+from .._torch_internals import is_exporting, never_compile, uncompiled
+from . import parameters as roles
+from .autograd import FusedLookup, TiedWeights, UnfusedLookup
 from .compiled import CompiledLookup, with_constants
 from .lookup import Lookup
+from .pending import PendingGradient
+from .pending_parameter import PendingParameter
 from .updater import Updater, why_no_update
 
 BatchSizes = Sequence[Sequence[int]]  # per feature and rank
 BOUNDS_CHECK_WARNING = "bounds_check_warning"
+NON_FINITE_ROWS = "_non_finite_rows"
 
 _SEQUENCE = PoolingMode.NONE.value
 
@@ -39,7 +44,7 @@ class TableSet:
     """Tables that share an optimizer and a step: their lookups, updates, freezing and decay.
 
     The local module, the SSD module and each group of a rank's shards have one. It never refers to
-    the module, only to the module's dicts of tensors, to which it adds ``bounds_check_warning``.
+    the module, only to the module's dicts of tensors, to which it adds its ``counters``.
     """
 
     # For tables whose backward other ranks wait for.
@@ -54,7 +59,26 @@ class TableSet:
         # As plain integers, since reading an enum would show in the time of a small step.
         self._pooling_mode = options.pooling_mode.value
         self._bounds_check_mode = options.bounds_check_mode.value
-        clock.tensors.buffers[BOUNDS_CHECK_WARNING] = torch.zeros_like(clock.step)
+        self._is_for_step = options.update_on == "step"
+        self.counters = [BOUNDS_CHECK_WARNING] + [NON_FINITE_ROWS] * options.skip_non_finite
+        for name in self.counters:
+            clock.tensors.buffers[name] = torch.zeros_like(clock.step)
+        self.pending_parameter: PendingParameter | None = None
+        if self._is_for_step:
+            self.leave_gradients_in(PendingGradient(), roles.PENDING)
+        self.describe()
+
+    def leave_gradients_in(self, pending: PendingGradient, role: str) -> None:
+        pending.attach(self.begin_update)
+        self.updater.pending = pending
+        self.pending_parameter = PendingParameter(pending, role, self.clock.step)
+
+    def replace_storage(self, storage: Storage, why: str) -> None:
+        """For the same tables in other memory. ``why`` is for the backward of an earlier lookup."""
+        self.storage = storage
+        if self.updater.pending is None:  # A pending gradient goes by id, and finds the new rows.
+            old, self.updater = self.updater, copy.copy(self.updater)
+            old.refusal = why
         self.describe()
 
     def describe(self) -> None:
@@ -72,6 +96,8 @@ class TableSet:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if self.updater.pending is not None:
+            self.updater.pending.attach(self.begin_update)
         self.describe()  # torch.load's map_location has moved every tensor, the layout's too
 
     # Lookups. The caller hands in the module's dicts: the compiler takes a tensor for a buffer only
@@ -111,8 +137,9 @@ class TableSet:
         rule: RuleArguments | None = None,
     ) -> Lookup:
         """Leases the rows, and notes the options as they are now. ``tables`` holds the rows."""
-        options, pins = self.options, is_training and has_backward
-        rows, layout, lease = self.storage.lease(tables, self.layout, pins, pins and updates)
+        options, pins, is_for_step = self.options, is_training and has_backward, self._is_for_step
+        writes = pins and updates and not is_for_step
+        rows, layout, lease = self.storage.lease(tables, self.layout, pins, writes)
         return Lookup(
             rows,
             layout,
@@ -125,8 +152,22 @@ class TableSet:
             buffers[STEP],
             buffers[SEED] if options.stochastic_rounding else None,
             options.max_gradient,
-            why_no_update(is_training),
+            "" if is_for_step else why_no_update(is_training),
+            buffers[NON_FINITE_ROWS] if options.skip_non_finite else None,
+            is_for_step,
         )
+
+    def begin_update(self) -> Lookup:
+        """For a gradient whose own lookup is over."""
+        buffers = self.clock.tensors.buffers
+        return self.begin_lookup(buffers, buffers, is_training=True)
+
+    def tie(self, table: int, weights: Tensor, padding: int | None, anchor: Tensor) -> Tensor:
+        """``weights``, a view of that table, as a tensor whose gradient joins the pending one."""
+        lookup = self.begin_update()
+        lookup = lookup._replace(layout=lookup.layout.with_features([table]))
+        tied: Tensor = TiedWeights.apply((weights, lookup, self.updater, padding), anchor)
+        return tied
 
     @never_compile
     def look_up(
@@ -166,6 +207,11 @@ class TableSet:
         except (ValueError, RuntimeError) as error:
             self._name_tables_in(error)
             raise
+
+    @uncompiled
+    def look_up_uncompiled(self, parameters: Mapping[str, Any], *rest: Any) -> Tensor:
+        """``look_up`` with the set's own buffers. A graph breaks at it."""
+        return self.look_up(self.clock.tensors.buffers, parameters, *rest)
 
     def can_look_up_in_graph(self) -> bool:
         """The host picks a cache's slots, and a sparse gradient cannot leave a compiled graph."""
@@ -241,6 +287,10 @@ class TableSet:
         views = {state.name: self.views(state) for state in self.options.config.states}
         tables = range(len(self.storage.specs))
         return [{name: each[table] for name, each in views.items()} for table in tables]
+
+    def non_finite_rows(self) -> Tensor:
+        is_counted = self.options.skip_non_finite
+        return self.clock.tensors[NON_FINITE_ROWS] if is_counted else self.clock.step.new_zeros(1)
 
     def get_step(self) -> int:
         self.raise_late_error()

@@ -1,4 +1,7 @@
-"""Makes the fused update of a ``TableSet``: one for each backward pass, at its end."""
+"""Makes the fused update of a ``TableSet``: one for each backward pass, at its end.
+
+In step mode, that gradient is left pending, and the update waits for the optimizer's step.
+"""
 
 import itertools
 import threading
@@ -14,7 +17,8 @@ from .. import _ops
 from .._ops import TableLayout
 from .._torch_internals import is_any_autocast_enabled, static_integers
 from .backward_pass import leave_for_the_end
-from .gradient import OutputGradient, merge
+from .gradient import OutputGradient, in_slots, merge
+from .pending import PendingGradient
 
 _by_key: "weakref.WeakValueDictionary[int, Updater]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
@@ -26,7 +30,7 @@ IN_EVAL_MODE = (
 UNDER_FLOAT16_AUTOCAST = (
     "this backward would update tables that were looked up under float16 autocast, where a "
     "GradScaler scales the gradient and a fused update cannot undo that; use dtype=torch.bfloat16 "
-    "without a scaler, or optimizer=OptimType.NONE with a SparseOptimizer"
+    'without a scaler, or update_on="step"'
 )
 
 
@@ -52,8 +56,12 @@ class Updater:
         self,
         frozen: frozenset[int] = frozenset(),
         require_no_replicas: Callable[[], None] | None = None,
+        pending: PendingGradient | None = None,
+        refusal: str = "",
     ) -> None:
         self.set_frozen(frozen)
+        self.pending = pending  # Set if the updates wait for the optimizer's step.
+        self.refusal = refusal  # Why no backward may train the tables; empty if one may.
         self.require_no_replicas = require_no_replicas  # Set once DDP or FSDP has the module.
         self._lock = threading.Lock()
         self._last_stream: Any = None
@@ -62,7 +70,7 @@ class Updater:
         _by_key[key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Updater, (self.frozen, self.require_no_replicas)
+        return Updater, (self.frozen, self.require_no_replicas, self.pending, self.refusal)
 
     @classmethod
     def with_key(cls, key: Tensor) -> "Updater | None":
@@ -88,8 +96,10 @@ class Updater:
         lookup = gradient.lookup
         if self.frozen and self.still_trainable(lookup.layout) is None:
             return False
-        if lookup.refusal:
-            raise RuntimeError(lookup.refusal)
+        if lookup.refusal or self.refusal:
+            raise RuntimeError(lookup.refusal or self.refusal)
+        if self.pending is not None:
+            self.pending.require_optimizer()
         if self.require_no_replicas is not None:
             self.require_no_replicas()
         return True
@@ -98,7 +108,7 @@ class Updater:
         """Has the running backward pass end with an update. Returns whether it will."""
         if not self.accepts(gradient):
             return False
-        if gradient.lookup.lease is not None:
+        if gradient.lookup.lease is not None and self.pending is None:
             gradient.fetch_rows()
         self.defer_update(gradient)
         return True
@@ -107,7 +117,7 @@ class Updater:
         # Under functional_call, the lookups of one module may read different buffers.
         lookup = gradient.lookup
         rows = lookup.buffers[0] if lookup.lease is None else lookup.lease.cache
-        self.defer(gradient, id(rows), self.update)
+        self.defer(gradient, id(rows), self.update if self.pending is None else self.leave_pending)
 
     def defer(
         self, gradient: OutputGradient, key: Hashable, use: Callable[[list[OutputGradient]], None]
@@ -139,20 +149,31 @@ class Updater:
             for stream in others:  # which will reuse the gradient's memory
                 stream.wait_stream(current)
 
+    def leave_pending(self, gradients: Sequence[OutputGradient]) -> None:
+        assert self.pending is not None
+        self.pending.add(gradients, self.frozen)
+
+    def prepare_step(self) -> list[OutputGradient]:
+        """The pending gradient, with its rows at hand. This can fail, and ``step`` cannot."""
+        gradients = [] if self.pending is None else self.pending.for_update()
+        for gradient in gradients:
+            gradient.fetch_rows()
+        return gradients
+
+    def step(self, gradients: Sequence[OutputGradient]) -> None:
+        """Applies what ``prepare_step`` gave, and uses the pending gradient up."""
+        if gradients and self.pending is not None:
+            with self._lock:
+                self.pending.drop()
+                self.update(gradients)
+
     def update(self, gradients: Sequence[OutputGradient]) -> None:
         """Applies the rule once, to the sum of these gradients of the same rows."""
-        if (first := gradients[0].lookup.lease) is None:
+        if gradients[0].lookup.lease is None:
             self._apply(gradients[0] if len(gradients) == 1 else merge(gradients))
             return
-        leases: list[Any] = [each.lookup.lease for each in gradients]
-        with first.cache:
-            in_slots = [
-                OutputGradient(each.lookup, lease.in_slots(each.batch, updates=True), each.values)
-                for each, lease in zip(gradients, leases, strict=True)
-            ]
-            self._apply(merge(in_slots))
-        for lease in leases:
-            lease.release()
+        with in_slots(gradients, updates=True) as gradient:
+            self._apply(gradient)
 
     def _apply(self, gradient: OutputGradient) -> None:
         lookup, batch, values, grouping = gradient
@@ -170,4 +191,5 @@ class Updater:
             max_gradient=lookup.max_gradient,
             grouping=grouping,
             skip_bad_batch=lookup.raises_late(),
+            non_finite_rows=lookup.non_finite_rows,
         )

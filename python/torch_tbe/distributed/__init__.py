@@ -1,6 +1,7 @@
 """Tables spread over the ranks of ``torch.distributed``. docs/distributed.md describes them."""
 
 from .._config.table import Table
+from ._checkpoint.gathering import gather_state_dict
 from ._checkpoint.save_and_load import load_checkpoint, save_checkpoint
 from ._checkpoint.unsharded import load_unsharded
 from ._module import ShardedEmbeddingBags
@@ -27,6 +28,7 @@ __all__ = [
     "ShardingPlan",
     "Table",
     "TableWise",
+    "gather_state_dict",
     "load_checkpoint",
     "load_unsharded",
     "make_plan",

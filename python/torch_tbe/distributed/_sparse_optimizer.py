@@ -10,7 +10,7 @@ from .._config.optim_type import OptimType
 from ..optim import CombinedOptimizer
 from ..optim._sparse_optimizer import read_unfused_rule
 from ._module import ShardedEmbeddingBags
-from ._shards.optimizers import PendingGradientOptimizer
+from ._shards.optimizers import ShardsOptimizer
 
 
 class ShardedSparseOptimizer(CombinedOptimizer):
@@ -46,7 +46,7 @@ class ShardedSparseOptimizer(CombinedOptimizer):
     ) -> None:
         if not isinstance(module, ShardedEmbeddingBags):
             raise ValueError(f"module is a {type(module).__name__}, not a ShardedEmbeddingBags")
-        groups = [shards for shards in module.memory_shards if shards.pending is not None]
+        groups = [shards for shards in module.memory_shards if not shards.table_set.is_fused]
         if not groups:
             raise ValueError("no table has the optimizer NONE; use the module's fused_optimizer")
         if any(shards.table_set.options.config.type != OptimType.NONE for shards in groups):
@@ -61,4 +61,4 @@ class ShardedSparseOptimizer(CombinedOptimizer):
         )
         for shards in groups:
             shards.adopt_rule(config, rate)
-        super().__init__(map(PendingGradientOptimizer, groups))
+        super().__init__(map(ShardsOptimizer, groups))

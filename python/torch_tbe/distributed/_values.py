@@ -126,7 +126,7 @@ class ShardedValues(Placeholder):
             if not 0 <= first <= part.shape[axis] - size:
                 raise ValueError(
                     f"{label} is of another rank or plan: the ranks' dicts lack some rows, or "
-                    "column-wise shards differ; load_checkpoint() can move those"
+                    "column-wise shards differ; gather_state_dict() or a checkpoint moves those"
                 )
             part = part.narrow(axis, first, size)
         return part

@@ -88,8 +88,7 @@ class OptimizerView(CheckedOptimizer):
 def refuse_grad_scaler() -> NoReturn:
     raise RuntimeError(
         "a GradScaler cannot take a fused optimizer, whose update is made in backward with the "
-        "scaled gradient; use bfloat16 without a scaler, or optimizer=OptimType.NONE with a "
-        "SparseOptimizer"
+        'scaled gradient; give the tables update_on="step", or use bfloat16 without a scaler'
     )
 
 

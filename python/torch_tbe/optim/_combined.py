@@ -1,11 +1,14 @@
 """Several optimizers as one, each under its key."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._interrupts import uninterrupted
+from .._tables.parameters import PENDING, remove_pending, role_of
 from .._tables.transaction import Peers, Transaction
 from ._base import CheckedOptimizer, OptimizerView, ask_about_grad_scaler, require_header
 
@@ -38,6 +41,11 @@ class CombinedOptimizer(OptimizerView):
         leaves = [optimizer for _, optimizer in self.optimizers]
         if len(set(leaves)) < len(leaves):
             raise ValueError("optims holds one optimizer twice, which would step it twice")
+        for leaf in leaves:
+            remove_pending(leaf)
+        self._steps_tables = len(leaves) > 1 and any(
+            role_of(each) == PENDING for group in self.param_groups for each in group["params"]
+        )
         # Torch's schedulers look here for what every group has.
         for name, value in leaves[0].defaults.items() if leaves else ():
             if all(name in leaf.defaults for leaf in leaves):
@@ -94,8 +102,10 @@ class CombinedOptimizer(OptimizerView):
             member.zero_grad(set_to_none)
 
     def _step(self) -> None:
-        for _, member in self.members:
-            member.step()
+        # Ctrl-C must not leave some of a model's tables a step ahead of the rest.
+        with uninterrupted() if self._steps_tables else nullcontext():
+            for _, member in self.members:
+                member.step()
 
     def _header(self) -> dict[str, Any]:
         keys = [key for key, _ in self.optimizers]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from .._config.quantity import PREV_ITER
 from .._storage.stored import StoredStorage
 from .._tables.table_set import HasTableSet, TableSet
 from .._tables.transaction import Transaction
+from .._torch_internals import uncompiled
 from ._base import (
     OptimizerView,
     read_entry,
@@ -82,6 +84,9 @@ class FusedOptimizer(OptimizerView):
         super().__init__()
         self._tables = tables
         self._group = _Group(tables)
+        if (parameter := tables.pending_parameter) is not None:
+            self._group["params"] = [parameter]
+            parameter.pending.has_optimizer = True
         self.defaults |= self._group.hyper_parameters()
         if "betas" in self._group:
             self.defaults["betas"] = self._group["betas"]
@@ -110,14 +115,30 @@ class FusedOptimizer(OptimizerView):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """A GradScaler asks this before it steps."""
-        refuse_grad_scaler()
+        """A GradScaler asks this before it steps. If not, it unscales the gradient itself."""
+        if self._tables.updater.pending is None:
+            refuse_grad_scaler()
+        return False
 
     def _step(self) -> None:
-        """Backward has made the update."""
+        """Without a pending gradient, backward has made the update."""
+        if self._tables.updater.pending is not None:
+            self._apply_pending()
+
+    @uncompiled
+    def _apply_pending(self) -> None:
+        updater = self._tables.updater
+        with self._failing_together():
+            gradients = updater.prepare_step()
+        updater.step(gradients)
+
+    def _failing_together(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Has nothing to do: a fused update leaves no gradient."""
+        """Drops the pending gradient, if there is one."""
+        if (pending := self._tables.updater.pending) is not None:
+            pending.drop()
 
     def _saved_state(self) -> dict[str, dict[str, Any]]:
         return self.state
@@ -174,8 +195,9 @@ def _made_distinct(names: list[str]) -> list[str]:
 class EmbeddingFusedOptimizer(FusedOptimizer):
     """The optimizer of tables in memory, reached as ``module.fused_optimizer``.
 
-    Backward makes the updates, so ``step()`` does nothing. What is set in ``param_groups[0]``
-    holds from the next forward call on, so torch's schedulers work.
+    With ``update_on="step"``, ``step()`` applies the pending gradient and uses it up. Otherwise
+    backward makes the updates, and ``step()`` does nothing. What is set in ``param_groups[0]``
+    holds for the next batch, so torch's schedulers work.
 
     Args:
         module: A ``TableBatchedEmbeddingBags`` whose optimizer is not ``NONE``.

@@ -35,6 +35,11 @@ class Kernel(TableBatchedEmbeddingBags, _FbgemmType):
                 "optimizer NONE is not supported under TorchRec, whose fused kernel passes on no "
                 "sparse gradient; choose a fused optimizer, or the dense compute kernel"
             )
+        if arguments.get("update_on") == "step":
+            raise ValueError(
+                'update_on="step" is not supported under TorchRec, whose fused optimizer never '
+                "steps the tables; use torch_tbe.distributed.ShardedEmbeddingBags"
+            )
         # Drawing our seed must not change the initial weights that TorchRec draws next.
         with torch.random.fork_rng(devices=[]):
             super().__init__(**arguments)

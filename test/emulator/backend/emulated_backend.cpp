@@ -126,6 +126,15 @@ class EmulatedBackend final : public Backend {
         [&](Runtime& emulated) { cuda::backend().bucketize(batch, bucketing, result, emulated); });
   }
 
+  void pack_features(const std::vector<FeatureIds>& features, Runtime& runtime) const override {
+    for (const FeatureIds& feature : features) {
+      poison(feature.indices, feature.ids.size * sizeof(int64_t));
+      poison(feature.offsets, feature.bags * sizeof(int64_t));
+      if (feature.weights != nullptr) poison(feature.weights, feature.ids.size * sizeof(float));
+    }
+    run(runtime, [&](Runtime& emulated) { cuda::backend().pack_features(features, emulated); });
+  }
+
   void copy_words(const std::vector<WordCopy>& copies, Runtime& runtime) const override {
     for (const WordCopy& copy : copies) poison(copy.target, copy.count * sizeof(uint32_t));
     run(runtime, [&](Runtime& emulated) { cuda::backend().copy_words(copies, emulated); });

@@ -18,6 +18,7 @@ from ..._modules.base import TablesModule
 from ..._tables.transaction import Transaction
 from ..._torch_internals import module_inside_compiled
 from ...optim._combined import CombinedOptimizer, prepare_optimizer_load, save_optimizer
+from .._named_tables import NamedTables
 from .per_rank import is_sharded
 from .reader import Reader, plain_name
 
@@ -77,6 +78,8 @@ class Contents:
                 _complete_optimizer(value, dicts[name], f"{name}.", self._reader)
         elif isinstance(value, nn.Module):
             dicts[name] = value.state_dict()
+            for prefix, module in _modules_in(value, dicts[name], NamedTables):
+                dicts[name].update(module.table_entries(prefix))
             if self._reader is not None:
                 self._before[name] = _kept_for_undoing(dicts[name])
             for key, entry in dicts[name].items():
@@ -117,10 +120,12 @@ class Contents:
     def unsharded_modules(self) -> Iterator[tuple[str, str, TablesModule[Any]]]:
         """Each with the name of the dict that it is in, and what its keys begin with there."""
         for name, value in self._modules().items():
-            for path, module in value.named_modules(remove_duplicate=False):
-                prefix = f"{path}." if path else ""
-                if isinstance(module, TablesModule) and prefix + VERSION_KEY in self.dicts[name]:
-                    yield name, prefix, module
+            for prefix, module in _modules_in(value, self.dicts[name], TablesModule):
+                yield name, prefix, module
+
+    def named_tables(self) -> Iterator[NamedTables]:
+        for name, value in self._modules().items():
+            yield from (module for _, module in _modules_in(value, self.dicts[name], NamedTables))
 
     def _modules(self) -> dict[str, nn.Module]:
         return {name: each for name, each in self._state.items() if isinstance(each, nn.Module)}
@@ -171,6 +176,14 @@ class Contents:
             mark_loaded_apart(new, prefix)
             mark_loaded_apart(old, prefix)
         transaction.attempt(module.load_state_dict, new, old)
+
+
+def _modules_in(model: nn.Module, saved: Any, kind: type[Any]) -> Iterator[tuple[str, Any]]:
+    """Those of that kind whose entries are in ``saved``, with what their keys begin with."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        if isinstance(module, kind) and prefix + VERSION_KEY in saved:
+            yield prefix, module
 
 
 def _is_small_tensor(entry: object) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..._config import checks
 from ..._config.entries import entries_under, mark_loaded_apart
+from ..._config.quantity import PREV_ITER
 from ..._interrupts import interruptible_at_checks
 from ..._modules.ssd import SSDTableBatchedEmbeddingBags
 from ..._tables.transaction import Transaction
@@ -60,6 +61,8 @@ def save_checkpoint(
                     f"there is a checkpoint in {directory} already; overwrite=True replaces it"
                 )
             contents = Contents(state)
+            for tables in contents.named_tables():
+                tables.require_saveable(ranks)
             own_stores: dict[str, Any] = {}
             for module in _ssd_modules(contents):
                 locks.enter_context(module.store.cache)
@@ -138,17 +141,19 @@ def _module_prefix(leaf: Leaf) -> str | None:
 class _ShardedModule(NamedTuple):
     parent: dict[str, Any]  # the state dict that has its keys
     prefix: str
+    name: str  # what its entries' names begin with in the checkpoint
     entries: dict[str, Any]  # without the prefix
     groups: list[Shards]
 
 
 def _sharded_modules(leaves: Mapping[str, Leaf]) -> list[_ShardedModule]:
     modules: dict[tuple[int, str], _ShardedModule] = {}
-    for leaf in leaves.values():
+    for name, leaf in leaves.items():
         if (prefix := _module_prefix(leaf)) is not None:
             if (place := (id(leaf.parent), prefix)) not in modules:
                 entries = state_dict.own_entries(leaf.parent, prefix)
-                modules[place] = _ShardedModule(leaf.parent, prefix, entries, [])
+                start = name.removesuffix(str(leaf.key).removeprefix(prefix))
+                modules[place] = _ShardedModule(leaf.parent, prefix, start, entries, [])
             if leaf.value.shards not in modules[place].groups:
                 modules[place].groups.append(leaf.value.shards)
     return list(modules.values())
@@ -188,11 +193,21 @@ def _load_headers(
     for name, value in headers.items():
         leaves[name].parent[leaves[name].key] = value
     for module in modules:
+        _add_last_updates(reader, module)
         # Its own load is a collective, which would hang if another module raised on one rank.
         state_dict.prepare_load(module.groups, module.entries, sharded)
         mark_loaded_apart(module.parent, module.prefix)
     _require(reader, tensors)
     return tensors
+
+
+def _add_last_updates(reader: Reader, module: _ShardedModule) -> None:
+    """Tables that name no optimizer have no ``prev_iter``, but need it to pay the rows' decay."""
+    for shards in module.groups:
+        for table in [] if shards.group.names_optimizer else shards.group.tables:
+            key = f"{state_dict.TABLES_KEY}.{table.name}.{PREV_ITER.name}"
+            if module.name + key in reader:
+                module.entries[key] = reader.last_updates(module.name + key, table.rows, table.dim)
 
 
 def _require(reader: Reader, values: Mapping[str, Any]) -> None:

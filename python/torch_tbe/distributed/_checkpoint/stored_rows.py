@@ -6,6 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ... import _ops
+from ..._config.entries import Entries
+from ..._config.enums import WeightDecayMode
+from ..._config.optimizer import read_optimizer
+from ..._config.quantity import PREV_ITER
+from ..._config.row_layout import RowLayout
 from ..._storage.persistent import Draft, PersistentStore
 from ..._storage.store import CachedStore
 from ..._storage.store_group import Flush
@@ -15,8 +21,9 @@ from ..._tables.transaction import Transaction
 from ..._torch_internals import make_wrapper_subclass
 from .. import _values
 from .._ranks import Ranks
+from .._shards import state_dict
 from .._shards.commits import ShardStores
-from .._shards.records import read_records, record_bytes, write_records
+from .._shards.records import ID_BYTES, read_records, record_bytes, write_records
 from .._shards.stored_move import deliver
 from .._shards.stored_values import StoredValues
 from . import per_rank
@@ -93,7 +100,35 @@ def prepare_sharded(
             with ranks.together():
                 drafts[store] = transaction.hold(store.draft(transaction.progress_of(store.clock)))
         pieces, placement = reader.records(name, ranks.rank, ranks.size), shards.placements[table]
+        if not shards.group.names_optimizer:
+            pieces = _without_states(pieces, reader, name.removesuffix("rows"), entry)
         deliver(shards, table, placement, pieces, drafts[store].rows, _values.PIECE_BYTES)
+
+
+def _without_states(
+    pieces: Iterator[Tensor], reader: Reader, prefix: str, entry: StoredValues
+) -> Iterator[Tensor]:
+    """Records of any optimizer as those of none, with the global decay that they are owed."""
+    names = [prefix + key for key in (state_dict.LAYOUT_KEY, *state_dict.PROGRESS_TYPES)]
+    reader.load(headers := {name: reader.blank(name) for name in names})
+    saved, storage = Entries(headers), entry.shards.storage
+    own = storage.cache.row_layout(entry.table)
+    (weights,), decay = own.quantities, state_dict.owed_decay(saved, prefix, _HOST)
+    if decay is not None:
+        found: Any = state_dict.stored_layout(state_dict.first_line(saved.tensor(names[0])))
+        dtypes = {n: getattr(torch, t) for n, t, _ in found["states"] if n != PREV_ITER.name}
+        config = read_optimizer(
+            optimizer=found["optimizer"],
+            weight_decay_mode=WeightDecayMode.DECOUPLE_GLOBAL,
+            optimizer_state_dtypes=dtypes,
+        )
+        layout = RowLayout.of(own.dim, [weights, *config.states])
+    for records in pieces:
+        if decay is not None:
+            rows = layout.unpack(packed := records[:, ID_BYTES:], weights)
+            _ops.apply_decay(rows, layout.unpack(packed, PREV_ITER), decay)
+            layout.pack(packed, weights, rows)
+        yield records[:, : ID_BYTES + own.bytes].contiguous()
 
 
 class Unsharded(NamedTuple):

@@ -15,7 +15,7 @@ from ..._storage.stored import StoredStorage
 from ..._tables.table_set import HasTableSet, TableSet
 from ..._tables.transaction import Transaction
 from .._shards import state_dict
-from .._shards.memory import describe_rule, key_of
+from .._shards.arrays import describe_rule, key_of
 from .._shards.stored import describe_stored
 from .._values import ShardedValues
 from .reader import Reader

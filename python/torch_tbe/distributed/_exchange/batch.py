@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 from ... import _native, _ops
 from ..._config import checks
 from ..._config.enums import SPARSE_TYPES, BoundsCheckMode, PoolingMode
-from ..._config.table import Table
+from ..._config.table import Feature
+from ..._interop.features import Ids, pack
 from ..._interop.jagged import is_keyed_jagged, read_keyed_jagged
 from ..._torch_internals import write_count
 from .._ranks import Ranks
@@ -20,9 +21,12 @@ _INTEGER_TYPES = (torch.int32, torch.int64)
 _MAX_BAGS = _native.MAX_IDS - 1
 
 
-class Feature(NamedTuple):
-    name: str
-    table: Table
+class NamedBatch:
+    """A dict of features. It is read with the rest of a batch, so that all ranks raise for it."""
+
+    def __init__(self, read: Callable[[], list[tuple[Feature, Ids]]], given: list[object]) -> None:
+        self.read, self.given = read, given
+        self.features: list[tuple[Feature, Ids]] = []
 
 
 class LocalBatch(NamedTuple):
@@ -34,11 +38,12 @@ class LocalBatch(NamedTuple):
     feature_requires_grad: Tensor | None
     bag_counts: list[int]
     is_variable: bool
-    versions: list[tuple[int, int]]  # the address and write count of the first three
+    versions: list[tuple[int, int]]  # the address and write count of the caller's tensors
+    given: tuple[Sequence[object], object]  # what the caller passed, and what keeps its tensors
 
     def is_same(self, other: "LocalBatch") -> bool:
         """Whether it has the same tensors, which torch has not changed in between."""
-        return all(map(operator.is_, self[:3], other[:3])) and self[4:] == other[4:]
+        return self[4:7] == other[4:7] and all(map(operator.is_, self.given[0], other.given[0]))
 
 
 class BatchReader:
@@ -51,6 +56,7 @@ class BatchReader:
         self.ignores_faults = self._mode in ("IGNORE", "NONE")
         self.fault_count = 0
         self._ranks_that_warned: set[int] = set()
+        self.padded_tables = [f.table.name for f in features if f.table.padding_idx is not None]
 
     def read(
         self,
@@ -60,6 +66,12 @@ class BatchReader:
         feature_requires_grad: Any,
         sizes: Sequence[int] | None,
     ) -> LocalBatch:
+        if isinstance(indices, NamedBatch):
+            return self._read_named(indices)
+        if self.padded_tables:
+            raise ValueError(
+                f"table {self.padded_tables[0]!r} has a padding_idx, so the batch must be a dict"
+            )
         if offsets is None and is_keyed_jagged(indices):
             indices, offsets, sample_weights, sizes = self._unpack(indices, sample_weights, sizes)
         self._require("indices", indices, _INTEGER_TYPES)
@@ -77,7 +89,22 @@ class BatchReader:
             feature_requires_grad,
             self._bag_counts(len(offsets), sizes),
             sizes is not None,
-            [(each.data_ptr(), write_count(each)) for each in tensors if each is not None],
+            _versions(tensors),
+            (tensors, None),
+        )
+
+    def _read_named(self, named: NamedBatch) -> LocalBatch:
+        """A feature that is left out has no bags."""
+        named.features = named.read()
+        empty = Ids(torch.empty(0, dtype=torch.int64, device=self._device))
+        given = {feature.name: (feature, ids) for feature, ids in named.features}
+        features = [given.get(each.name, (each, empty)) for each in self.features]
+        indices, offsets, weights, bags = pack(features, weighs_all_means=False)
+        self._require("the features", indices, _INTEGER_TYPES)
+        tensors = [tensor for _, ids in named.features for tensor in ids]
+        versions = _versions(tensors)
+        return LocalBatch(
+            indices, offsets, weights, None, bags, True, versions, (named.given, tensors)
         )
 
     def _unpack(self, jagged: Any, sample_weights: Tensor | None, sizes: Any) -> tuple[Any, ...]:
@@ -85,7 +112,7 @@ class BatchReader:
         if list(jagged.keys()) != names:
             raise ValueError(f"the keys are {list(jagged.keys())}, but the features are {names}")
         if jagged.inverse_indices_or_none() is not None:
-            if any(feature.table.pooling == PoolingMode.NONE for feature in self.features):
+            if any(feature.pooling == PoolingMode.NONE for feature in self.features):
                 raise ValueError("inverse_indices is not supported with a sequence table")
             if any(len(per_rank) != 1 for per_rank in jagged.stride_per_key_per_rank()):
                 raise ValueError("inverse_indices needs one stride per key: that of this rank")
@@ -143,7 +170,7 @@ class BatchReader:
 
     def _report_first(self, batch: LocalBatch) -> None:
         def with_names(numbers: re.Match[str]) -> str:
-            name, table = self.features[int(numbers[1])]
+            name, _, table, _ = self.features[int(numbers[1])]
             return f"(feature {name!r}, table {table.name!r})"
 
         repaired = _ops.repair_batch(
@@ -160,3 +187,7 @@ class BatchReader:
             f"{text}. Bad indices read and train row 0, and bad offsets are clamped; further "
             "cases are only counted, in bounds_check_warning."
         )
+
+
+def _versions(tensors: Sequence[Tensor | None]) -> list[tuple[int, int]]:
+    return [(each.data_ptr(), write_count(each)) for each in tensors if each is not None]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..._config.enums import PoolingMode
+from ..._config.table import Feature
 from ..._ops.exchange import NOT_REPLICATED, FeatureSharding, Route
 from .._planning.groups import Group
 from .._planning.placements import (
@@ -18,7 +20,6 @@ from .._planning.placements import (
     holders,
 )
 from .._ranks import Ranks
-from .batch import Feature
 
 
 class LookupOfGroup(NamedTuple):
@@ -52,7 +53,9 @@ class Routes:
                 self.lookups.append(LookupOfGroup(number, replicas if members is copied else {}))
 
         shardings, routes, limits = [], [], []
-        for number, (_, table) in enumerate(features):
+        for number, (_, _, table, pooling) in enumerate(features):
+            if pooling == PoolingMode.MEAN and table.padding_idx is not None:
+                pooling = PoolingMode.SUM  # Its ids come with the weights that make it a mean.
             lookup, position = places[table.name]
             group, placements = groups[self.lookups[lookup].group]
             placement = placements[position]
@@ -61,9 +64,7 @@ class Routes:
                 owners = list(holders(placement, ranks.size))
             kind = len(owners), isinstance(placement, RowWise), group.on_ssd
             replica = self.lookups[lookup].replicas.get(position, NOT_REPLICATED)
-            shardings.append(
-                FeatureSharding(table.rows, table.dim, table.pooling.value, *kind, replica)
-            )
+            shardings.append(FeatureSharding(table.rows, table.dim, pooling.value, *kind, replica))
             blocks = column_blocks(table.dim, column_shards(placement))
             for shard, rank in enumerate(owners):
                 columns = blocks[shard % len(blocks)]

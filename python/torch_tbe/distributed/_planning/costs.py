@@ -133,9 +133,10 @@ class Costs:
             size = _ROW_NUMBER_BYTES + table.dim * _FLOAT_BYTES
             result[:, TRAFFIC] = (self.world_size - 1) * touched * size
             return result
-        parts = ids
-        if table.pooling != PoolingMode.NONE:
-            parts = min(ids, self._bags(table) * (1 - (1 - 1 / row_shards) ** table.pooling_factor))
+        poolings = list(features_of(table).values())
+        in_sequences = poolings.count(PoolingMode.NONE) / len(poolings)
+        bags = min(ids, self._bags(table) * (1 - (1 - 1 / row_shards) ** table.pooling_factor))
+        parts = in_sequences * ids + (1 - in_sequences) * bags
         sums = (parts * _FLOAT_BYTES * numbers(widths)).expand(count)
         asking = ids * self._id_bytes + parts * _PART_BYTES + sums  # the gradient is like the sums
         result[:, TRAFFIC] = asking.sum()

@@ -50,12 +50,12 @@ class ShardedLookup:
         self._prefetched = PrefetchedBatches()
         of_lookups = [groups[lookup.group] for lookup in routes.lookups]
         self._options = StepOptions(of_lookups, comm_dtype, factor, self._plan.require_current)
-        modes = {name: table.pooling for name, table in reader.features}
+        modes = {feature.name: feature.pooling for feature in reader.features}
         self._sequences = [name for name, mode in modes.items() if mode == PoolingMode.NONE]
         self.direct: DirectLookup | None = None
         is_one_lookup = ranks.size == len(groups) == 1 and not groups[0].group.on_ssd
         only_sums = set(modes.values()) == {PoolingMode.SUM} and not routes.max_gradients
-        if is_one_lookup and only_sums and comm_dtype == torch.float32:
+        if is_one_lookup and only_sums and comm_dtype == torch.float32 and not reader.padded_tables:
             self.direct = DirectLookup(
                 groups[0].table_set, self._plan.require_current, reader.ignores_faults
             )

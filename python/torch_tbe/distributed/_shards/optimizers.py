@@ -1,13 +1,14 @@
 """The optimizers of shards. They stay valid through a reshard."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
 
 from ...optim import EmbeddingFusedOptimizer, KeyValueEmbeddingFusedOptimizer
 from .._ranks import Ranks
-from .memory import MemoryShards
+from .arrays import ArrayShards
 from .other_plan import in_own_plan
 from .shards import Shards
 
@@ -15,7 +16,7 @@ from .shards import Shards
 class ShardsOptimizer(EmbeddingFusedOptimizer):
     """``state`` has this rank's shards; the state dict has whole tables, of which they are part."""
 
-    def __init__(self, shards: MemoryShards) -> None:
+    def __init__(self, shards: ArrayShards) -> None:
         super().__init__(shards.table_set)
         self._shards = shards
 
@@ -47,7 +48,7 @@ def _entry(saved: object, key: str) -> Any:
 
 
 class StoredShardsOptimizer(KeyValueEmbeddingFusedOptimizer):
-    """A load that fails on one rank fails on all."""
+    """A load or a step that fails on one rank fails on all."""
 
     def __init__(self, shards: Shards) -> None:
         super().__init__(shards.table_set)
@@ -56,19 +57,5 @@ class StoredShardsOptimizer(KeyValueEmbeddingFusedOptimizer):
     def peers(self) -> Ranks:
         return self._ranks
 
-
-class PendingGradientOptimizer(ShardsOptimizer):
-    """For unfused shards that have adopted a rule."""
-
-    _step_supports_amp_scaling = False  # A GradScaler unscales the gradient before the step.
-
-    def __init__(self, shards: MemoryShards) -> None:
-        super().__init__(shards)
-        assert shards.pending is not None
-        self._group["params"] = [shards.pending.values]
-
-    def _step(self) -> None:
-        self._shards.apply_gradient()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._shards.drop_gradient()
+    def _failing_together(self) -> AbstractContextManager[None]:
+        return self._ranks.together() if self._ranks.size > 1 else nullcontext()

@@ -7,12 +7,13 @@ from typing import Any
 from ..._config.quantity import Quantity
 from .._planning.placements import Box, boxes
 from .._values import PIECE_BYTES, ShardedValues
-from .memory import MemoryShards, key_of
+from .arrays import ArrayShards, key_of
+from .memory import MemoryShards
 from .memory_move import MemoryMove, OldShards, TableMove
 
 
 def in_own_plan(
-    shards: MemoryShards, quantities: Sequence[Quantity], saved: Sequence[Mapping[str, Any]]
+    shards: ArrayShards, quantities: Sequence[Quantity], saved: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, ShardedValues]]:
     """For each table, entries with this rank's rows, where the ``saved`` ones have others.
 
@@ -21,7 +22,7 @@ def in_own_plan(
     to take or refuse. All ranks call this.
     """
     ranks, result = shards.ranks, [dict[str, ShardedValues]() for _ in saved]
-    if ranks.size == 1 or not quantities:
+    if ranks.size == 1 or not quantities or not isinstance(shards, MemoryShards):
         return result
     with ranks.together():
         found = [_whole_rows(shards, t, quantities, entries) for t, entries in enumerate(saved)]

@@ -3,12 +3,14 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._config.table import Feature
+from ..._interop.features import Ids, split_output
 from ..._torch_internals import uncompiled
 
 
@@ -36,6 +38,19 @@ class Embeddings(NamedTuple):
     sequences: dict[str, Tensor]
 
 
+Output = Tensor | Embeddings | dict[str, Tensor]
+
+
+def by_name(
+    output: Tensor | Embeddings, features: Sequence[tuple[Feature, Ids]]
+) -> dict[str, Tensor]:
+    """``output`` is that of a batch with variable sizes, in which only these features have bags."""
+    flat, sequences = output if isinstance(output, Embeddings) else (output, {})
+    pooled = [(feature, ids) for feature, ids in features if feature.name not in sequences]
+    rows = sequences | split_output(flat, pooled)
+    return {each.name: ids.as_output(each, rows[each.name]) for each, ids in features}
+
+
 class PendingEmbeddings:
     """An output that is still on its way, as a lookup with ``async_op=True`` returns it.
 
@@ -49,14 +64,14 @@ class PendingEmbeddings:
     """
 
     @uncompiled
-    def __init__(self, finish: Callable[[], Tensor | Embeddings]) -> None:
-        self._output: Callable[[], Tensor | Embeddings] | Tensor | Embeddings = finish
+    def __init__(self, finish: Callable[[], Output]) -> None:
+        self._output: Callable[[], Output] | Output = finish
         self._has_backward = torch.is_grad_enabled()
         self._is_inference = torch.is_inference_mode_enabled()
         _unfinished.outputs.append(weakref.ref(self))
 
     @uncompiled
-    def wait(self) -> Tensor | Embeddings:
+    def wait(self) -> Output:
         """The output, which is the same at every call. On a GPU, only the stream waits for it."""
         if callable(self._output):
             _finish_those_before(self)

@@ -15,6 +15,7 @@ from ..._tables.table_set import TableSet
 from .._planning.groups import Group
 from .._planning.placements import Placement
 from .._ranks import Ranks
+from .pending import ShardsOfRanks
 
 
 class LocalShard(NamedTuple):
@@ -74,6 +75,8 @@ class Shards(abc.ABC):
         self.placements = placements  # of the group's tables; a reshard changes this very list
         self.ranks = ranks
         self.table_set = tables
+        if (pending := tables.updater.pending) is not None and ranks.size > 1:
+            pending.shards = ShardsOfRanks(ranks, placements)
 
     def begin_lookup(
         self,
@@ -101,9 +104,19 @@ class Shards(abc.ABC):
         """Whether the gradient trains anything. Raises if it would, but must not."""
         return not self.table_set.is_fused or self.table_set.updater.accepts(gradient)
 
+    def has_gradient(self) -> bool:
+        """On any rank."""
+        pending = self.table_set.updater.pending
+        return pending is not None and pending.exists()
+
     def defer_update(self, gradient: OutputGradient, of_replicas: bool) -> None:
         """Has the running backward pass end by using the gradient."""
         self.table_set.updater.defer_update(gradient)
+
+    def fetch_rows(self, gradient: OutputGradient) -> None:
+        """For an update that this backward pass will make."""
+        if self.table_set.updater.pending is None:
+            gradient.fetch_rows()
 
     @abc.abstractmethod
     def local_shard(self, table: int) -> LocalShard | None: ...

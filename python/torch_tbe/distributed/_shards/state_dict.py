@@ -11,10 +11,12 @@ from torch import Tensor
 from ..._config import checks
 from ..._config.entries import VERSION_KEY, Entries, decode_text, encode_text, require_version
 from ..._config.optimizer import MAX_STEP, Decay
+from ..._config.quantity import PREV_ITER
+from ..._ops import PendingDecay, apply_decay
 from ..._storage.clock import Progress
 from ..._tables.transaction import Transaction
 from .._values import ShardedValues
-from .memory import MemoryShards, key_of
+from .arrays import ArrayShards, key_of
 from .other_plan import in_own_plan
 from .shards import Shards
 from .stored_values import StoredValues
@@ -79,7 +81,7 @@ def require_own_version(version: object) -> None:
 
 
 def require_layout(table: str, saved: Tensor, own: str) -> None:
-    if (found := decode_text(saved.tolist()).partition("\n")[0]) != own:
+    if (found := first_line(saved)) != own:
         raise ValueError(f"table {table!r} was saved with '{found}', but here it has '{own}'")
 
 
@@ -106,7 +108,7 @@ class TableAttributes:
         return SimpleNamespace(**table_entries(*self.__places[name]))
 
 
-def with_own_rows(groups: Sequence[MemoryShards], state_dict: Mapping[str, Any]) -> dict[str, Any]:
+def with_own_rows(groups: Sequence[ArrayShards], state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """The dict as if it had been saved under the present plan. All ranks call this."""
     result = dict(state_dict)
     for shards in groups:
@@ -131,22 +133,108 @@ def summary(groups: Sequence[Shards], state_dict: Mapping[str, Any]) -> list[str
     return lines
 
 
+def is_torchrecs(state_dict: Mapping[str, Any]) -> bool:
+    """Whether a module's own entries are only weights, as an ``EmbeddingBagCollection`` has."""
+    return all(key.endswith(".weight") for key in state_dict)
+
+
 def prepare_load(
     groups: Sequence[Shards], state_dict: Mapping[str, Any], transaction: Transaction
 ) -> list[str]:
     """Raises ValueError unless the dict fits. Returns its unexpected keys."""
-    entries = Entries(state_dict)
-    require_own_version(entries.scalar(VERSION_KEY))
+    entries, has_only_weights = Entries(state_dict), is_torchrecs(state_dict)
+    if not has_only_weights:
+        require_own_version(entries.scalar(VERSION_KEY))
     for shards in groups:
         prefixes = [f"{TABLES_KEY}.{name}." for name in shards.group.names]
         for table, prefix in enumerate(prefixes):
-            name = shards.group.tables[table].name
-            require_layout(name, entries.tensor(prefix + LAYOUT_KEY), shards.layout(table))
+            if not has_only_weights:
+                saved = entries.tensor(prefix + LAYOUT_KEY)
+                _require_fit(shards, table, saved)
             for key, own in shards.entries(table).items():
-                saved = entries.tensor(prefix + key)
-                if isinstance(own, ShardedValues):
-                    transaction.copy(own.local, own.part_of(prefix + key, saved))
-                elif isinstance(own, StoredValues):
-                    own.require_current(prefix + key, saved)
-        transaction.resume(shards.table_set, read_progress(entries, prefixes))
+                if key in ("weight", "rows") or not has_only_weights:
+                    _prepare_copy(prefix + key, own, entries.tensor(prefix + key), transaction)
+        refusal = "" if has_only_weights else _why_rows_alone(shards, entries, prefixes)
+        if has_only_weights or refusal:
+            for table, prefix in enumerate(prefixes if refusal else []):
+                _prepare_owed_decay(shards, table, entries, prefix, transaction)
+                entries.skip(prefix)
+            transaction.on_commit(shards.table_set.forgive_decay)
+        else:
+            transaction.resume(shards.table_set, read_progress(entries, prefixes))
+        transaction.on_commit(setattr, shards.table_set.updater, "refusal", refusal)
     return list(entries.unread)
+
+
+def _prepare_copy(label: str, own: Tensor, saved: Tensor, transaction: Transaction) -> None:
+    if isinstance(own, ShardedValues):
+        transaction.copy(own.local, own.part_of(label, saved))
+    elif isinstance(own, StoredValues):
+        own.require_current(label, saved)
+
+
+# Tables that name no optimizer load the rows of any run.
+
+
+def first_line(layout: Tensor) -> str:
+    return decode_text(layout.tolist()).partition("\n")[0]
+
+
+def stored_layout(line: str) -> dict[str, Any] | None:
+    """``None`` for a table in memory."""
+    return json.loads(line.removeprefix("ssd ")) if line.startswith("ssd ") else None
+
+
+def _require_fit(shards: Shards, table: int, saved: Tensor) -> None:
+    def without_rule(line: str) -> object:
+        return (layout := stored_layout(line)) and layout | {"optimizer": None, "states": None}
+
+    own = shards.layout(table)
+    if shards.group.names_optimizer or without_rule(first_line(saved)) != without_rule(own):
+        require_layout(shards.group.names[table], saved, own)
+
+
+def _why_rows_alone(shards: Shards, entries: Entries, prefixes: Sequence[str]) -> str:
+    """Empty if the tables can go on with the saved run. Otherwise, the error of a backward."""
+    if shards.group.names_optimizer:
+        return ""
+    rules = (first_line(entries.tensor(prefix + LAYOUT_KEY)) for prefix in prefixes)
+    has_same_rules = all(rule == shards.layout(table) for table, rule in enumerate(rules))
+    if has_same_rules and len({read_progress(entries, [each])[:2] for each in prefixes}) == 1:
+        return ""
+    return (
+        f"the tables {shards.group.names} name no optimizer, so they have loaded only the rows of "
+        "a run that had other ones; to train them, give them that run's optimizer and rates"
+    )
+
+
+def owed_decay(entries: Entries, prefix: str, device: torch.device) -> PendingDecay | None:
+    """Of the saved run, if it had global weight decay."""
+    layout = entries.tensor(prefix + LAYOUT_KEY)
+    if (decay := Settings.read(layout).decay) is None:
+        if PREV_ITER.name in first_line(layout):
+            raise ValueError(
+                f"{prefix}* is owed global weight decay, which version 1 does not record; give the "
+                "tables the optimizer and the weight decay that they were trained with"
+            )
+        return None
+    step, rate, *_ = read_progress(entries, [prefix])
+    rates = torch.tensor([rate], dtype=torch.float64, device=device)
+    return PendingDecay(rates, torch.tensor([step], device=device), *decay)
+
+
+def _prepare_owed_decay(
+    shards: Shards, table: int, entries: Entries, prefix: str, transaction: Transaction
+) -> None:
+    """The rows of a stored table are paid as they are read."""
+    if not isinstance(shards, ArrayShards):
+        return
+    weights, rows = shards.entries(table)["weight"].local, shards.box(table).rows
+    if (decay := owed_decay(entries, prefix, weights.device)) is None or not rows:
+        return
+    saved = entries.tensor(label := prefix + PREV_ITER.name)
+    # Column-wise shards have a step each, on which they agree.
+    own = torch.empty([len(rows), *[1] * (saved.dim() - 1)], dtype=torch.int64, device="cpu")
+    corner = [rows.start, *(saved.corner[1:] if isinstance(saved, ShardedValues) else [0])]
+    steps = ShardedValues(saved.shape, own, corner[: own.dim()]).part_of(label, saved)
+    transaction.on_commit(apply_decay, weights, own.copy_(steps).view(-1).to(weights.device), decay)

@@ -1,0 +1,205 @@
+"""Reads a dict of features, in the forms that data loaders give, as one batch of summed bags.
+
+A feature that is not pooled has a bag for each id, and a mean is a weighted sum. So one lookup
+serves any mix of features, and their gradients join in one update.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._config.enums import PoolingMode
+from .._config.table import Feature
+from .._ops import features as op
+from .jagged import is_keyed_jagged
+
+_MEAN, _NONE = PoolingMode.MEAN, PoolingMode.NONE
+_NATIVE_INTEGERS = torch.int64, torch.int32
+
+
+class Ids(NamedTuple):
+    """What was given for one feature. With ``offsets``, the other two are flat."""
+
+    ids: Tensor
+    offsets: Tensor | None = None
+    weights: Tensor | None = None
+
+    def bag_shape(self, pooling: PoolingMode) -> Sequence[int]:
+        """That of the output, less the dim. Pooling takes the last axis, except of a vector."""
+        if pooling is _NONE:
+            return self.ids.shape
+        if self.offsets is not None:
+            return [self.offsets.numel() - 1]
+        return self.ids.shape if self.ids.dim() < 2 else self.ids.shape[:-1]
+
+    def as_output(self, feature: Feature, rows: Tensor) -> Tensor:
+        """``rows`` has the feature's bags, in any shape."""
+        output = rows.view(*self.bag_shape(feature.pooling), feature.table.dim)
+        if self.offsets is None or feature.pooling is not _NONE:
+            return output
+        return torch.nested.nested_tensor_from_jagged(output, self.offsets)
+
+
+class Packed(NamedTuple):
+    indices: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+    bags: list[int]  # of each feature
+
+
+def read_features(
+    features: Any, weights: Any, known: Mapping[str, Any], device: torch.device
+) -> dict[str, Ids]:
+    """``known`` has the keys that are allowed. Lists and arrays become tensors on ``device``."""
+    if is_keyed_jagged(features):
+        if features.inverse_indices_or_none() is not None:
+            raise ValueError("inverse_indices is not supported where features go by name")
+        features = features.to_dict()
+    if not isinstance(features, Mapping):
+        raise TypeError(f"features is a {type(features).__name__}; it must be a dict by name")
+    result = {}
+    for key, value in features.items():
+        if key not in known:
+            raise ValueError(f"no table has a feature {key!r}; the features are {list(known)}")
+        is_plain = type(value) is Tensor and value.dtype in _NATIVE_INTEGERS and not value.is_nested
+        result[key] = Ids(value) if is_plain else _read_ids(f"feature {key!r}", value, device)
+    if weights is None:
+        return result
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights is a {type(weights).__name__}; it must be a dict by feature")
+    for key, value in weights.items():
+        if key not in result:
+            raise ValueError(f"weights has {key!r}, but the batch has only {list(result)}")
+        result[key] = _with_weights(f"the weights of {key!r}", result[key], value, device)
+    return result
+
+
+def _read_ids(name: str, value: Any, device: torch.device) -> Ids:
+    ids, offsets, weights = _as_tensors(name, value, device)
+    if ids.dtype not in _NATIVE_INTEGERS:
+        if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
+            raise ValueError(f"{name} has ids of type {ids.dtype}; they must be integers")
+        ids = ids.long()
+    return Ids(ids, offsets, weights)
+
+
+def _with_weights(name: str, ids: Ids, value: Any, device: torch.device) -> Ids:
+    if ids.weights is not None:
+        raise ValueError(f"{name} are given twice: in weights, and in its jagged tensor")
+    weights, offsets, _ = _as_tensors(name, value, device)
+    is_flat = offsets is None and weights.shape == (ids.ids.numel(),)
+    if not (is_flat or weights.shape == ids.ids.shape):
+        raise ValueError(
+            f"{name} have shape {list(weights.shape)}, but its ids {list(ids.ids.shape)}"
+        )
+    if offsets is not None and offsets is not ids.offsets and _differ(offsets, ids.offsets):
+        raise ValueError(f"{name} are cut into other bags than its ids")
+    return ids._replace(weights=weights)
+
+
+def _differ(offsets: Tensor, others: Tensor | None) -> bool:
+    """Their values are compared only where that needs no wait."""
+    if others is None or offsets.shape != others.shape:
+        return True
+    can_read = offsets.is_cpu and others.is_cpu and not torch.compiler.is_compiling()
+    return can_read and bool((offsets != others).any())
+
+
+def _as_tensors(name: str, value: Any, device: torch.device) -> Ids:
+    if isinstance(value, Tensor):
+        if not value.is_nested:
+            if value.layout != torch.strided:
+                raise ValueError(f"{name} is {value.layout}; it must be dense or nested")
+            return Ids(value)
+        if value.dim() != 2:
+            raise ValueError(f"{name} is nested with {value.dim()} dimensions; allowed are 2")
+        nested: Any = value
+        if value.layout == torch.jagged and nested.lengths() is None:
+            return Ids(nested.values(), nested.offsets())
+        return _from_bags(name, value.unbind(), device)
+    if hasattr(value, "weights_or_none") and not is_keyed_jagged(value):  # TorchRec's JaggedTensor
+        return Ids(value.values(), value.offsets(), value.weights_or_none())
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        bags = [each.tolist() if hasattr(each, "tolist") else each for each in value]
+        lengths = {len(bag) if isinstance(bag, Sequence) else None for bag in bags}
+        if len(lengths) > 1:
+            return _from_bags(name, bags, device)
+        value = bags
+    return Ids(_tensor(name, value, device))
+
+
+def _from_bags(name: str, bags: Iterable[Any], device: torch.device) -> Ids:
+    plain = [bag.tolist() if isinstance(bag, Tensor) else bag for bag in bags]
+    lists = [bag if isinstance(bag, Sequence) else [bag] for bag in plain]
+    values = _tensor(name, list(itertools.chain.from_iterable(lists)), device)
+    if values.dim() != 1:
+        raise ValueError(f"{name} is nested too deeply; bags of unequal length must be flat lists")
+    return Ids(values, _tensor(name, [*itertools.accumulate(map(len, lists), initial=0)], device))
+
+
+def _tensor(name: str, value: Any, device: torch.device) -> Tensor:
+    try:
+        return torch.tensor(value, device=device)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise ValueError(
+            f"{name} is a {type(value).__name__} that makes no tensor of numbers: {error}"
+        ) from None
+
+
+def pack(features: Sequence[tuple[Feature, Ids]], weighs_all_means: bool = True) -> Packed:
+    """Unless ``weighs_all_means``, a mean without padding is left for the caller to divide."""
+    tensors, bags, padding, flags, is_weighted = [], [], [], [], False
+    for feature, given in features:
+        pooling, padding_idx = feature.pooling, feature.table.padding_idx
+        is_mean = pooling is _MEAN and (weighs_all_means or padding_idx is not None)
+        has_offsets = given.offsets is not None and pooling is not _NONE
+        tensors.append(given.ids)
+        if given.offsets is not None and has_offsets:
+            tensors.append(given.offsets)
+        bags.append(math.prod(given.bag_shape(pooling)))
+        padding.append(op.NO_PADDING if padding_idx is None else padding_idx)
+        flags.append(op.IS_MEAN * is_mean + op.HAS_OFFSETS * has_offsets)
+        is_weighted = is_weighted or given.weights is not None
+    indices, offsets, scales = op.pack_features(tensors, bags=bags, padding=padding, flags=flags)
+    weights = scales if any(each & op.IS_MEAN for each in flags) else None
+    if is_weighted:
+        own = torch.cat([_flat_weights(given) for _, given in features])
+        weights = own if weights is None else own * weights
+    return Packed(indices, offsets, weights, bags)
+
+
+def _flat_weights(given: Ids) -> Tensor:
+    if given.weights is None:
+        return given.ids.new_ones(given.ids.numel(), dtype=torch.float32)
+    return given.weights.flatten().float()
+
+
+def split_output(flat: Tensor, features: Sequence[tuple[Feature, Ids]]) -> dict[str, Tensor]:
+    """Each feature's part of a flat output. Like ``nn.Embedding``'s, it may be changed in place."""
+    sizes = [math.prod(ids.bag_shape(each.pooling)) * each.table.dim for each, ids in features]
+    # It is unsafe only if ``flat`` itself is changed, which nobody else has.
+    parts = [flat] * len(sizes) if len(sizes) < 2 else flat.unsafe_split_with_sizes(sizes)
+    return {feature.name: part for (feature, _), part in zip(features, parts, strict=True)}
+
+
+def explain_fault(features: Iterable[tuple[Feature, Ids]], device: torch.device) -> str | None:
+    """What is wrong with a batch that was refused, in the caller's terms and not the ops'."""
+    for feature, (ids, offsets, weights) in features:
+        name, table = f"feature {feature.key!r}", feature.table
+        for tensor in ids, offsets, weights:
+            if tensor is not None and tensor.device != device:
+                return f"{name} is on {tensor.device}, but the tables are on {device}"
+        if offsets is not None:
+            bounds = offsets.tolist()
+            if bounds[:1] != [0] or bounds[-1] != ids.numel() or bounds != sorted(bounds):
+                return f"the offsets of {name} must rise from 0 to {ids.numel()}, its number of ids"
+        for position in ((ids < 0) | (ids.long() >= table.rows)).nonzero()[:1].tolist():
+            return (
+                f"id {int(ids[tuple(position)])} at position {position} of {name} is outside the "
+                f"valid range [0, {table.rows}) of table {table.name!r}"
+            )
+    return None

@@ -1,0 +1,1 @@
+"""``EmbeddingTables``, and one optimizer for a whole model."""

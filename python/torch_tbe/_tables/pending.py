@@ -1,0 +1,191 @@
+"""The gradient that backward passes leave for the optimizer's step.
+
+It goes by id, since a row may leave the cache before the step. A single pass is kept as it came:
+if nothing asks for its sums, the step is then the very update that backward would have made.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import _ops
+from .._ops import Batch, RowGradients
+from .._torch_internals import copy_when_written, uncompiled
+from .gradient import OutputGradient, sum_by_row
+from .gradient_values import GradientValues, OtherShards
+from .lookup import Lookup
+
+# Generous for accumulation, yet soon enough for a loop that never trains the tables.
+MAX_PASSES_WITHOUT_OPTIMIZER = 32
+
+_HOW_TO_TRAIN = (
+    "step the tables' fused_optimizer, or torch_tbe.optimizer(model, dense_optimizer); or give "
+    'them update_on="backward", or freeze() them'
+)
+
+
+class OtherReplicas(Protocol):
+    """The ranks that have copies of the same tables."""
+
+    def wants_mean(self) -> bool:
+        """Whether the backward pass that is ending is to average the gradient."""
+
+    def shares_of_mean(self, own: RowGradients) -> RowGradients:
+        """Each rank's sums divided by their number, rank after rank."""
+
+
+class _PendingBatch(NamedTuple):
+    """An ``OutputGradient`` without its rows, which may move before the step."""
+
+    features: Tensor
+    batch: Batch
+    values: Tensor
+    max_gradient: float | None = None
+    frozen: Collection[int] = ()
+
+    @classmethod
+    def of(cls, gradient: OutputGradient, frozen: Collection[int]) -> "_PendingBatch":
+        """It has copies, since the caller may refill its tensors before the step."""
+        lookup, batch, values, _ = gradient
+        copies = [None if each is None else each.detach().clone() for each in batch[:3]]
+        were_frozen = [table for table, flag in enumerate(lookup.layout.trainable()) if not flag]
+        return cls(
+            lookup.layout.feature_tables,
+            Batch._make([*copies, *batch[3:]]),
+            copy_when_written(values.detach()),
+            lookup.max_gradient,
+            {*frozen, *were_frozen},
+        )
+
+    @classmethod
+    def of_sums(cls, sums: RowGradients, copies: int = 1) -> "_PendingBatch":
+        """``sums`` lists all tables that many times."""
+        tables = torch.arange(len(sums.counts) // copies, device="cpu")
+        return cls(tables.repeat(copies), sums.as_batch(), sums.values)
+
+    def on(self, lookup: Lookup) -> OutputGradient:
+        lookup = lookup.with_features(self.features, lookup.output_dtype)
+        layout = lookup.layout.with_frozen(self.frozen) if self.frozen else lookup.layout
+        batch, values, device = self.batch, self.values, lookup.step.device
+        if values.device != device:
+            moved = [None if each is None else each.to(device) for each in batch[:3]]
+            batch, values = Batch._make([*moved, *batch[3:]]), values.to(device)
+        lookup = lookup._replace(layout=layout, max_gradient=self.max_gradient)
+        return OutputGradient(lookup, batch, values)
+
+
+class PendingGradient:
+    """Of one ``TableSet``. As with a parameter, a copy of it has no gradient."""
+
+    def __init__(self) -> None:
+        self.has_optimizer = False
+        self.shards: OtherShards | None = None
+        self.replicas: OtherReplicas | None = None
+        self._passes = 0
+        self.drop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("has_optimizer", "shards", "replicas")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        PendingGradient.__init__(self)
+        vars(self).update(state)
+
+    def attach(self, begin_update: Callable[[], Lookup]) -> None:
+        """That method gives the rows and options as they are when it is called."""
+        self._begin_update = weakref.WeakMethod(begin_update)
+
+    def drop(self) -> None:
+        self._batches: list[_PendingBatch] = []  # of one pass, until they are summed
+        self._sums: RowGradients | None = None
+        self._values: GradientValues | None = None
+        self.missed_a_step = False  # whether another optimizer has stepped since it came
+
+    def exists(self) -> bool:
+        if self._values is not None and self._values.was_zeroed:
+            self.drop()
+        return bool(self._batches) or self._sums is not None
+
+    def require_optimizer(self) -> None:
+        if not self.has_optimizer and self._passes >= MAX_PASSES_WITHOUT_OPTIMIZER:
+            raise RuntimeError(
+                f"these tables have had the gradients of {self._passes} backward passes, but no "
+                f"optimizer to apply them; {_HOW_TO_TRAIN}"
+            )
+
+    def discard(self) -> None:
+        """For ``zero_grad``. Raises if the rest of the model has been trained without them."""
+        missed_a_step = self.exists() and self.missed_a_step
+        self.drop()
+        if missed_a_step:
+            raise RuntimeError(
+                "an optimizer that has the model's parameters cannot train its tables, and their "
+                f"gradient was zeroed before it was applied; {_HOW_TO_TRAIN}"
+            )
+
+    @torch.no_grad()
+    def add(self, gradients: Sequence[OutputGradient], frozen: Collection[int]) -> None:
+        """Takes the gradients of one backward pass."""
+        batches = [_PendingBatch.of(each, frozen) for each in gradients]
+        for lease in filter(None, (each.lookup.lease for each in gradients)):
+            lease.release()
+        if self._begin_update() is None:
+            return
+        self._passes += 1
+        if (old := self.sums()) is None:
+            self._batches = batches
+        else:
+            both = RowGradients.join([old, self._sum(batches)])
+            self._set_sums(self._sum([_PendingBatch.of_sums(both, 2)]))
+        if self.replicas is not None and self.replicas.wants_mean() and (own := self.sums()):
+            shares = self.replicas.shares_of_mean(own)
+            ranks = len(shares.counts) // len(own.counts)
+            self._set_sums(self._sum([_PendingBatch.of_sums(shares, ranks)]))
+
+    def sums(self) -> RowGradients | None:
+        if self.exists() and self._sums is None:
+            self._set_sums(self._sum(self._batches))
+        return self._sums
+
+    def _set_sums(self, sums: RowGradients) -> None:
+        self._batches, self._sums, self._values = [], sums, None
+
+    def _lookup(self) -> Lookup:
+        begin_update = self._begin_update()
+        if begin_update is None:
+            raise RuntimeError("the tables of this gradient are gone")
+        return begin_update()
+
+    @torch.no_grad()
+    def _sum(self, batches: Sequence[_PendingBatch]) -> RowGradients:
+        gradients = [each.on(self._lookup()) for each in batches]
+        if gradients[0].lookup.raises_late() and any(map(_is_bad, gradients)):
+            nothing = gradients[0].values.new_empty(0, dtype=torch.float32)
+            return RowGradients(nothing.long(), nothing, [0] * len(self._lookup().layout.tables))
+        return sum_by_row(gradients)
+
+    @uncompiled
+    def values(self) -> Tensor | None:
+        """The sums of all rows in one flat tensor, which may be changed in place."""
+        if (sums := self.sums()) is not None and self._values is None:
+            self._values = GradientValues.of(sums, self._lookup().layout.dims(), self.shards)
+        return self._values
+
+    def for_update(self) -> list[OutputGradient]:
+        """With the rate and hyper-parameters as they are now. Empty if there is no gradient."""
+        if not self.exists():
+            return []
+        batches = self._batches if self._sums is None else [_PendingBatch.of_sums(self._sums)]
+        return [each.on(self._lookup()) for each in batches]
+
+
+def _is_bad(gradient: OutputGradient) -> bool:
+    """A GPU reports a bad batch at a later call. Until then, it must train nothing."""
+    batch, rows = gradient.batch, gradient.lookup.layout.feature_rows()
+    repaired = _ops.repair_batch(
+        *batch[:2], feature_rows=rows, batch_sizes=batch.batch_sizes, report_faults=True
+    )
+    return repaired.fault_count > 0
