@@ -1,6 +1,9 @@
 """Table-batched embeddings for PyTorch, with the optimizer fused into the backward pass."""
 
-from . import distributed, optim, ssd, torchrec
+import importlib as _importlib
+import typing as _typing
+
+from . import optim, torchrec
 from ._config.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -16,10 +19,24 @@ from ._config.split_state import SplitState
 from ._config.table import Table
 from ._interop.pack_bags import pack_bags
 from ._modules.table_batched import TableBatchedEmbeddingBags
-from ._named.module import EmbeddingTables
-from ._named.one_optimizer import optimizer
 from ._ops import build_info
 from ._storage.cache import CacheStats
+
+if _typing.TYPE_CHECKING:
+    from . import distributed as distributed
+    from . import ssd as ssd
+    from ._named import EmbeddingTables, optimizer
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports these on first use, which keeps ``import torch_tbe`` quick."""
+        if name in ("distributed", "ssd"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name in ("EmbeddingTables", "optimizer"):
+            globals()[name] = getattr(_importlib.import_module(f"{__name__}._named"), name)
+            return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 SplitTableBatchedEmbeddingBagsCodegen = TableBatchedEmbeddingBags
 
@@ -42,10 +59,8 @@ __all__ = [
     "TableBatchedEmbeddingBags",
     "WeightDecayMode",
     "build_info",
-    "distributed",
     "optim",
     "optimizer",
     "pack_bags",
-    "ssd",
     "torchrec",
 ]

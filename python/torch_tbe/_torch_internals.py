@@ -22,7 +22,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def uncompiled(function: _Function) -> _Function:
-    """Like ``torch.compiler.disable``: a graph breaks at a call, and nothing in it is compiled."""
+    """Like ``torch.compiler.disable``: a graph breaks at a call, and nothing in it is compiled.
+
+    The result is in a reference cycle, so this is not for a closure that holds tables.
+    """
     disabled = _disable_dynamo(function)
 
     @functools.wraps(function)
@@ -89,6 +92,13 @@ profiler_label = torch._C._profiler._RecordFunctionFast  # as torch.profiler.rec
 def without_python_wrapper(op: Any) -> Callable[..., Any]:
     """The same op, for callers that the compiler never traces."""
     return cast(Callable[..., Any], op._op)
+
+
+def jagged_values(nested: Any) -> Tensor:
+    """``values()`` goes through the dispatcher, which only a gradient or the compiler needs."""
+    is_needed = nested.requires_grad or torch.compiler.is_compiling()
+    values: Tensor = nested.values() if is_needed else nested._values
+    return values
 
 
 def argument_names(op: Any) -> list[str]:

@@ -13,6 +13,7 @@ struct FeatureIds {
   IntArray ids;
   IntArray own_offsets;  // empty if all bags are equally long
   int64_t bags;
+  int64_t length;   // of each bag, if it has no offsets
   int64_t padding;  // negative if it has none
   bool is_mean;
 
@@ -26,14 +27,14 @@ struct FeatureIds {
     return id == padding && padding >= 0 ? kPaddingIndex : id;
   }
 
-  // Where a bag starts among the feature's ids. It takes 0 to `bags`, and `bags` is not 0.
+  // Where a bag starts among the feature's ids. It takes 0 to `bags`.
   [[nodiscard]] TBE_INLINE int64_t start_of(int64_t bag) const {
-    if (own_offsets.size > 0) return own_offsets[bag];
-    return bag * (ids.size / bags);
+    return own_offsets.size > 0 ? own_offsets[bag] : bag * length;
   }
 
   // Offsets that do not span exactly the feature's ids would hand some to another feature.
   [[nodiscard]] TBE_INLINE int64_t offset_of(int64_t bag) const {
+    if (own_offsets.size == 0) return first_id + bag * length;
     const int64_t start = start_of(bag);
     const bool is_inside = 0 <= start && start <= (bag == 0 ? 0 : ids.size);
     const bool ends_well = bag + 1 < bags || start_of(bags) == ids.size;

@@ -11,6 +11,15 @@ constexpr int64_t kItemsPerThread = 1 << 15;  // for fewer, a thread costs more 
 
 void pack(const FeatureIds feature) {
   feature.ids.visit([&](const auto* ids) {
+    // Most features have no padding, and a plain copy is vectorised.
+    if (feature.padding < 0) {
+      int64_t all_bits = 0;
+      for (int64_t i = 0; i < feature.ids.size; ++i) {
+        feature.indices[i] = ids[i];
+        all_bits |= ids[i];
+      }
+      if (all_bits >= 0) return;  // no id is -1
+    }
     for (int64_t i = 0; i < feature.ids.size; ++i) feature.indices[i] = feature.index_of(ids[i]);
   });
   for (int64_t bag = 0; bag < feature.bags; ++bag) feature.offsets[bag] = feature.offset_of(bag);

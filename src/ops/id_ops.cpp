@@ -147,6 +147,7 @@ std::tuple<Tensor, Tensor, Tensor> pack_features(const std::vector<Tensor>& tens
                                         : feature.ids.size % feature.bags == 0;
     require(fits && feature.bags <= kMaxIds, "feature ", index, " has ", feature.ids.size,
             " ids, which do not make ", feature.bags, " bags");
+    feature.length = feature.ids.size / greater<int64_t>(feature.bags, 1);
     id_count += feature.ids.size;
     offset_count += feature.bags;
     has_means |= feature.is_mean;

@@ -149,7 +149,7 @@ def _read_features(table: Table, pooling: PoolingMode, of: str) -> dict[str, Poo
         )
     for name, count in Counter(names).most_common(1):
         if count > 1:
-            raise ValueError(f"{count} features {of} are named {name!r}; each needs its own name")
+            raise ValueError(f"{count} features are named {name!r} in table {table.name!r}")
     if not isinstance(given, Mapping):
         return dict.fromkeys(names, pooling)
     if pooling != PoolingMode.SUM:

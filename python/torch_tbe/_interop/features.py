@@ -15,6 +15,7 @@ from torch import Tensor
 from .._config.enums import PoolingMode
 from .._config.table import Feature
 from .._ops import features as op
+from .._torch_internals import jagged_values
 from .jagged import is_keyed_jagged
 
 _MEAN, _NONE = PoolingMode.MEAN, PoolingMode.NONE
@@ -34,7 +35,8 @@ class Ids(NamedTuple):
             return self.ids.shape
         if self.offsets is not None:
             return [self.offsets.numel() - 1]
-        return self.ids.shape if self.ids.dim() < 2 else self.ids.shape[:-1]
+        shape = [*self.ids.shape]
+        return shape if len(shape) < 2 else shape[:-1]
 
     def as_output(self, feature: Feature, rows: Tensor) -> Tensor:
         """``rows`` has the feature's bags, in any shape."""
@@ -119,7 +121,7 @@ def _as_tensors(name: str, value: Any, device: torch.device) -> Ids:
             raise ValueError(f"{name} is nested with {value.dim()} dimensions; allowed are 2")
         nested: Any = value
         if value.layout == torch.jagged and nested.lengths() is None:
-            return Ids(nested.values(), nested.offsets())
+            return Ids(jagged_values(value), nested.offsets())
         return _from_bags(name, value.unbind(), device)
     if hasattr(value, "weights_or_none") and not is_keyed_jagged(value):  # TorchRec's JaggedTensor
         return Ids(value.values(), value.offsets(), value.weights_or_none())
@@ -152,20 +154,23 @@ def _tensor(name: str, value: Any, device: torch.device) -> Tensor:
 
 def pack(features: Sequence[tuple[Feature, Ids]], weighs_all_means: bool = True) -> Packed:
     """Unless ``weighs_all_means``, a mean without padding is left for the caller to divide."""
-    tensors, bags, padding, flags, is_weighted = [], [], [], [], False
-    for feature, given in features:
-        pooling, padding_idx = feature.pooling, feature.table.padding_idx
-        is_mean = pooling is _MEAN and (weighs_all_means or padding_idx is not None)
-        has_offsets = given.offsets is not None and pooling is not _NONE
-        tensors.append(given.ids)
-        if given.offsets is not None and has_offsets:
-            tensors.append(given.offsets)
+    tensors, bags, padding, flags = [], [], [], []
+    has_means = is_weighted = False
+    for (_, _, table, pooling), given in features:
+        ids, own_offsets, own_weights = given
+        tensors.append(ids)
         bags.append(math.prod(given.bag_shape(pooling)))
-        padding.append(op.NO_PADDING if padding_idx is None else padding_idx)
-        flags.append(op.IS_MEAN * is_mean + op.HAS_OFFSETS * has_offsets)
-        is_weighted = is_weighted or given.weights is not None
+        padding.append(op.NO_PADDING if table.padding_idx is None else table.padding_idx)
+        flags.append(0)
+        if own_offsets is not None and pooling is not _NONE:
+            tensors.append(own_offsets)
+            flags[-1] += op.HAS_OFFSETS
+        if pooling is _MEAN and (weighs_all_means or table.padding_idx is not None):
+            has_means = True
+            flags[-1] += op.IS_MEAN
+        is_weighted = is_weighted or own_weights is not None
     indices, offsets, scales = op.pack_features(tensors, bags=bags, padding=padding, flags=flags)
-    weights = scales if any(each & op.IS_MEAN for each in flags) else None
+    weights = scales if has_means else None
     if is_weighted:
         own = torch.cat([_flat_weights(given) for _, given in features])
         weights = own if weights is None else own * weights

@@ -266,7 +266,8 @@ class EmbeddingTables(NamedTables):
             args, options: For the constructor.
         """
         tables, weights, defaults = torch_modules.read_modules(modules, options)
-        self = cls(tables, *args, **defaults | options)
+        with torch.random.fork_rng(devices=[]):  # so that a ported model's other layers start alike
+            self = cls(tables, *args, **defaults | options)
         for table, weight in zip(tables, weights, strict=True):
             self.load_pretrained(table.name, weight)
         pairs = zip(tables, weights, strict=True)

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from .._torch_internals import without_python_wrapper
 from .library import fake_of, find_op
 
 _PACK_FEATURES = find_op("_tbe::pack_features")
+_call_pack_features = without_python_wrapper(_PACK_FEATURES)
 
 IS_MEAN, HAS_OFFSETS = 1, 2  # a feature's flags
 NO_PADDING = -1
@@ -20,7 +23,8 @@ def pack_features(
 
     ``tensors`` has each feature's ids, followed by its offsets if it has any.
     """
-    results: tuple[Tensor, Tensor, Tensor] = _PACK_FEATURES(tensors, bags, padding, flags)
+    call = _PACK_FEATURES if is_dynamo_compiling() else _call_pack_features
+    results: tuple[Tensor, Tensor, Tensor] = call(tensors, bags, padding, flags)
     return results
 
 

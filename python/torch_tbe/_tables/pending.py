@@ -50,11 +50,11 @@ class _PendingBatch(NamedTuple):
     def of(cls, gradient: OutputGradient, frozen: Collection[int]) -> "_PendingBatch":
         """It has copies, since the caller may refill its tensors before the step."""
         lookup, batch, values, _ = gradient
-        copies = [None if each is None else each.detach().clone() for each in batch[:3]]
+        weights = None if batch.sample_weights is None else batch.sample_weights.detach().clone()
         were_frozen = [table for table, flag in enumerate(lookup.layout.trainable()) if not flag]
         return cls(
             lookup.layout.feature_tables,
-            Batch._make([*copies, *batch[3:]]),
+            Batch(batch.indices.clone(), batch.offsets.clone(), weights, *batch[3:]),
             copy_when_written(values.detach()),
             lookup.max_gradient,
             {*frozen, *were_frozen},
@@ -105,8 +105,12 @@ class PendingGradient:
         self.missed_a_step = False  # whether another optimizer has stepped since it came
 
     def exists(self) -> bool:
-        if self._values is not None and self._values.was_zeroed:
-            self.drop()
+        """It first follows what has been done to ``values()``."""
+        if (values := self._values) is not None and self._sums is not None:
+            if values.was_zeroed:
+                self.drop()
+            elif values.data_ptr() != self._sums.values.data_ptr():  # its ``data`` was assigned
+                values.data = self._sums.values.copy_(values)
         return bool(self._batches) or self._sums is not None
 
     def require_optimizer(self) -> None:
@@ -126,7 +130,6 @@ class PendingGradient:
                 f"gradient was zeroed before it was applied; {_HOW_TO_TRAIN}"
             )
 
-    @torch.no_grad()
     def add(self, gradients: Sequence[OutputGradient], frozen: Collection[int]) -> None:
         """Takes the gradients of one backward pass."""
         batches = [_PendingBatch.of(each, frozen) for each in gradients]
@@ -159,7 +162,6 @@ class PendingGradient:
             raise RuntimeError("the tables of this gradient are gone")
         return begin_update()
 
-    @torch.no_grad()
     def _sum(self, batches: Sequence[_PendingBatch]) -> RowGradients:
         gradients = [each.on(self._lookup()) for each in batches]
         if gradients[0].lookup.raises_late() and any(map(_is_bad, gradients)):

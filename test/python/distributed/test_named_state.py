@@ -148,7 +148,7 @@ def test_safetensors_and_copies_keep_the_run():
 def test_torchs_state_dict_functions_resume_a_model_and_its_dense_optimizer():
     def make():
         model = nn.ModuleList([EmbeddingTables(shop_tables(), **ADAGRAD), nn.Linear(8, 1)])
-        return model, torch.optim.Adam(model.parameters())
+        return model, torch.optim.Adam(torch_tbe.optim.dense_parameters(model))
 
     def step(model, dense):
         model[1](model[0]({"user": [1, 2]})["user"]).square().sum().backward()

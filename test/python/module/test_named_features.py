@@ -264,7 +264,7 @@ def test_rows_start_random_by_torchs_seed_or_from_an_initializer():
     [
         ({"features": {"a": "max"}}, {}, "pooling of 'a' of table 't' is 'max'"),
         ({"features": {"a": "sum"}, "pooling": "mean"}, {}, "would have no effect"),
-        ({"features": ["a", "a"]}, {}, "2 features of table 't'"),
+        ({"features": ["a", "a"]}, {}, "2 features are named 'a' in table 't'"),
         ({"padding_idx": 5}, {}, "padding_idx of table 't' is 5"),
         ({"initializer": lambda rows: rows + 1}, {}, "in place"),
         ({"initializer": nn.init.ones_, "weight_init_max": 1}, {}, "beside weight_init"),

@@ -52,7 +52,7 @@ def train_tied(model, optimizer, run=None, clips=True):
         history, targets = torch.randint(ITEMS - 1, [2, 4 + step, 6], generator=generator)
         history[:, :2] = 0
         optimizer.zero_grad()
-        (run or model)(history, targets).backward()
+        (model if run is None else run)(history, targets).backward()
         if clips:
             nn.utils.clip_grad_norm_(model.parameters(), 0.3)
         optimizer.step()
@@ -114,8 +114,9 @@ def compile_counting():
 
     def compiled(model, backend="aot_eager", **options):
         def counted(graph, inputs):
+            result = torch._dynamo.lookup_backend(backend)(graph, inputs)  # it may ask to restart
             graphs.append(graph)
-            return torch._dynamo.lookup_backend(backend)(graph, inputs)
+            return result
 
         return torch.compile(model, backend=counted, fullgraph=True, **options)
 
@@ -206,14 +207,14 @@ def test_a_table_grows_in_mid_step_and_keeps_its_states(storage):
 
 def test_growth_that_cannot_be_is_refused():
     tables = EmbeddingTables(
-        [Table("a", 5, 4), Table("s", 5, 4, **STORAGES["stored"])], update_on="backward"
+        [Table("a", 5, 8192), Table("s", 5, 4, **STORAGES["stored"])], update_on="backward"
     )
     with pytest.raises(ValueError, match="rows of table 'a' is 4; allowed are the integers 5"):
         tables.resize("a", 4)
     with pytest.raises(ValueError, match="'s' is stored"):
         tables.resize("s", 9)
-    with pytest.raises((MemoryError, RuntimeError)):
-        tables.resize("a", 2**40 - 1)
+    with pytest.raises(torch.OutOfMemoryError):
+        tables.resize("a", 2**33 - 1)
     output = tables.lookup("a", [4])
     tables.resize("a", 6)
     with pytest.raises(RuntimeError, match="resized between a lookup and its backward"):

@@ -1,6 +1,7 @@
 """Memory follows the job and is freed at once; and no call runs on forever."""
 
 import gc
+import importlib
 import weakref
 
 import numpy as np
@@ -113,6 +114,7 @@ def test_dropping_a_module_frees_its_tables_without_the_cycle_collector(kind, tm
             return weakref.ref(bags), weakref.ref(shards.storage)
         return weakref.ref(bags), weakref.ref(bags.table_set.storage)
 
+    importlib.import_module("torch._dynamo")  # with which other code runs
     use()  # Torch keeps the frames of its first imports.
     gc.collect()
     gc.disable()

@@ -100,7 +100,7 @@ def train_with_scaler(model, optimizer, loss_of, steps=4, overflow_at=1):
 
 
 def assert_same_run(ours, theirs):
-    """For the results of ``train_with_scaler``. Clipping must have acted, and one step overflown."""
+    """For results of ``train_with_scaler``. One step must overflow, and the others be clipped."""
     (norms, scale), (expected_norms, expected_scale) = ours, theirs
     assert scale == expected_scale == 512
     finite = [[n if n < float("inf") else 0 for n in each] for each in (norms, expected_norms)]

@@ -90,7 +90,6 @@ class ShardedLookup:
         needs = BackwardNeeds(may_update, bool(of_any.needs_weights_gradient) and has_backward)
         step = Step(self._options, input_dist, batch, needs, is_training)
 
-        @uncompiled
         def finish() -> Tensor | Embeddings:
             pooled, *rows = step.finish(anchor, dtype)
             return (

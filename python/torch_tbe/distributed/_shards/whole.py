@@ -74,7 +74,7 @@ class WholeTables(ArrayShards):
 
     def __init__(self, group: Group, ranks: Ranks, seed: int) -> None:
         self.module = GroupBuffers(group, ranks.device)
-        tables, self._seed = self.module.table_set, seed
+        tables = self.module.table_set
         tables.clock.seed.fill_(seed)
         super().__init__(group, [TableWise(0)] * len(group.tables), ranks, tables)
         for position, table in enumerate(group.tables):
@@ -100,6 +100,6 @@ class WholeTables(ArrayShards):
                 target[: len(source)] = source
         added = Box(range(old.specs[position].rows, rows), range(table.dim))
         weights = new.array(position, self.group.options.weights)
-        initialise(weights[added.rows.start :], table, added, self._seed)
+        initialise(weights[added.rows.start :], table, added, int(self.table_set.clock.seed))
         transaction.on_commit(self.module.take_storage, new)
         transaction.on_commit(self.group.tables.__setitem__, position, table)

@@ -120,6 +120,7 @@ def _valid_arguments(op):
         "row_ids": row_ids,
         "grouping": None,
         "skip_bad_batch": False,
+        "non_finite_rows": None,
     }
 
 
