@@ -94,11 +94,19 @@ def without_python_wrapper(op: Any) -> Callable[..., Any]:
     return cast(Callable[..., Any], op._op)
 
 
-def jagged_values(nested: Any) -> Tensor:
-    """``values()`` goes through the dispatcher, which only a gradient or the compiler needs."""
-    is_needed = nested.requires_grad or torch.compiler.is_compiling()
-    values: Tensor = nested.values() if is_needed else nested._values
-    return values
+def jagged_parts(value: Any) -> tuple[Tensor, Tensor] | None:
+    """The values and offsets of a nested tensor that is ragged bags and nothing else.
+
+    Each public attribute of one takes some microseconds, and ``values()`` is needed only for a
+    gradient or by the compiler.
+    """
+    if torch.compiler.is_compiling():
+        is_bags = value.layout == torch.jagged and value.dim() == 2 and value.lengths() is None
+        return (value.values(), value.offsets()) if is_bags else None
+    values = getattr(value, "_values", None)
+    if not isinstance(values, Tensor) or values.dim() != 1 or value._lengths is not None:
+        return None
+    return value.values() if values.is_floating_point() else values, value._offsets
 
 
 def argument_names(op: Any) -> list[str]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._config.enums import PoolingMode
 from .._config.table import Feature
 from .._ops import features as op
-from .._torch_internals import jagged_values
+from .._torch_internals import jagged_parts
 from .jagged import is_keyed_jagged
 
 _MEAN, _NONE = PoolingMode.MEAN, PoolingMode.NONE
@@ -113,15 +113,14 @@ def _differ(offsets: Tensor, others: Tensor | None) -> bool:
 
 def _as_tensors(name: str, value: Any, device: torch.device) -> Ids:
     if isinstance(value, Tensor):
+        if (parts := jagged_parts(value)) is not None:
+            return Ids(*parts)
         if not value.is_nested:
             if value.layout != torch.strided:
                 raise ValueError(f"{name} is {value.layout}; it must be dense or nested")
             return Ids(value)
         if value.dim() != 2:
             raise ValueError(f"{name} is nested with {value.dim()} dimensions; allowed are 2")
-        nested: Any = value
-        if value.layout == torch.jagged and nested.lengths() is None:
-            return Ids(jagged_values(value), nested.offsets())
         return _from_bags(name, value.unbind(), device)
     if hasattr(value, "weights_or_none") and not is_keyed_jagged(value):  # TorchRec's JaggedTensor
         return Ids(value.values(), value.offsets(), value.weights_or_none())

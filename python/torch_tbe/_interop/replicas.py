@@ -16,9 +16,9 @@ from .wrappers import WrapperReference
 
 def refuse_replicas(wrapper: str) -> None:
     raise RuntimeError(
-        f"{wrapper} keeps a copy of these tables on each rank, and cannot reduce an update that is "
-        "made in backward or in a store; use torch_tbe.distributed.ShardedEmbeddingBags or, for "
-        'tables in memory under DistributedDataParallel, update_on="step" or OptimType.NONE'
+        f"{wrapper} keeps a copy of these tables on each rank, and cannot reduce their update; use "
+        "torch_tbe.distributed.ShardedEmbeddingBags or, for tables in memory under "
+        'DistributedDataParallel, update_on="step" or OptimType.NONE'
     )
 
 
@@ -40,10 +40,19 @@ class Replicas:
         dist.broadcast(weights.detach(), group=self._group, group_src=0)
 
     def wants_mean(self) -> bool:
-        wrapper = self._wrapper()  # It does not within no_sync().
-        return wrapper is not None and wrapper.require_backward_grad_sync and self._group.size() > 1
+        """Not within ``no_sync()``, unless the forward call was outside it."""
+        wrapper = self._wrapper()
+        return wrapper is not None and (
+            wrapper.require_backward_grad_sync or self.has_synchronised()
+        )
 
-    def shares_of_mean(self, own: RowGradients) -> RowGradients:
+    def has_synchronised(self) -> bool:
+        wrapper = self._wrapper()
+        return wrapper is not None and wrapper.require_forward_param_sync
+
+    def shares_of_mean(self, own: RowGradients) -> RowGradients | None:
+        if self._wrapper() is None or self._group.size() == 1:
+            return None
         sizes = own.rows.new_tensor([*own.counts, len(own.values)])
         of_ranks = [each.tolist() for each in self._gather(sizes, len(sizes))]
         rows = self._join(own.rows, [sum(each[:-1]) for each in of_ranks])
@@ -58,8 +67,7 @@ class Replicas:
         return after_accumulation(weights, self._reduce_at_the_end)
 
     def _reduce_at_the_end(self, weights: Tensor) -> None:
-        wrapper = self._wrapper()
-        if wrapper is not None and wrapper.require_backward_grad_sync:  # false within no_sync()
+        if self.wants_mean():
             leave_for_the_end(id(weights), self._reduce, weights)
 
     def _reduce(self, items: list[Tensor]) -> None:

@@ -123,6 +123,7 @@ class FlatBuffersModule(TablesModule[Tensor]):
             self._storage.empty_cache()
             own = {name: plain(self.get_buffer(name)) for name in self._own_names - {ANCHOR_NAME}}
             pending.replicas = self._replicas
+            self.table_set.needs_backward_when_frozen = True  # DDP waits for the anchor
         # DDP takes a sparse gradient only from torch's own modules, so these are reduced here.
         # At the root, it spells a name with and without a dot in front.
         starts = {prefix, prefix or "."}

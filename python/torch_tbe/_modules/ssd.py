@@ -103,7 +103,7 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
             ssd_uniform_init_upper=ssd_uniform_init_upper,
             ssd_init_seed=ssd_init_seed,
         )
-        clock = Clock(self._tensors(), shared.learning_rate, device)
+        clock = Clock(self._tensors(), shared, device)
         self._storage = StoredStorage.open(specs, shared, store_options, clock)
         self._hold(TableSet(shared, self._storage, clock))
 

@@ -176,7 +176,7 @@ class TableBatchedEmbeddingBags(FlatBuffersModule):
             cache_load_factor=cache_load_factor,
             cache_sets=cache_sets,
         )
-        self._hold(TableSet(options, storage, Clock(tensors, options.learning_rate, device)))
+        self._hold(TableSet(options, storage, Clock(tensors, options, device)))
 
     @cached_property
     def fused_optimizer(self) -> EmbeddingFusedOptimizer:

@@ -1,6 +1,7 @@
 """The module for new code: tables and features by name, in one process."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,17 +13,18 @@ from .. import _native, _ops
 from .._config import checks
 from .._config.enums import EmbeddingLocation, PoolingMode
 from .._config.optim_type import OptimType
-from .._config.optimizer import MAX_STEP
 from .._config.quantity import PREV_ITER
 from .._config.table import Table, location_of
 from .._interop.features import Packed, explain_fault, pack, split_output
 from .._interop.replicas import Replicas, refuse_replicas
 from .._modules.moves import effect_of
+from .._tables.table_set import BOUNDS_CHECK_WARNING
 from .._tables.transaction import Transaction
 from ..distributed._named_tables import Features, NamedTables, concatenated, read_device
 from ..distributed._planning.groups import read_tables
 from ..distributed._planning.placements import TableWise
 from ..distributed._ranks import Ranks
+from ..distributed._shards.first_weights import draw_seed
 from ..distributed._shards.opening import open_stored
 from ..distributed._shards.whole import WholeTables
 from ..distributed._values import ShardedValues
@@ -80,7 +82,8 @@ class EmbeddingTables(NamedTables):
         super().__init__()
         options |= {"learning_rate": learning_rate, "update_on": update_on}
         options |= {} if optimizer is None else {"optimizer": optimizer}
-        tables, groups = read_tables(tables, options, is_sharded=False)
+        checked, groups = read_tables(tables, options, is_sharded=False)
+        self._given = {table.name: table for table in tables}
         for group in groups:
             if group.options.config.type == OptimType.NONE:
                 raise ValueError(
@@ -88,13 +91,14 @@ class EmbeddingTables(NamedTables):
                     'not take; update_on="step" gives a gradient that can be clipped and summed'
                 )
         ranks = self._ranks = Ranks(read_device(device))
-        seed = int(torch.randint(MAX_STEP, (1,), device="cpu"))
+        seed = draw_seed()
         self.memory_shards = [WholeTables(each, ranks, seed) for each in groups if not each.on_ssd]
         plan = dict.fromkeys((table.name for table in tables), TableWise(0))
         self.stored_shards = open_stored([g for g in groups if g.on_ssd], plan, ranks, seed)
         self.groups = nn.ModuleList(each.module for each in self.memory_shards)
         self._is_replicated = False
-        self._hold(tables)
+        self._hold(checked)
+        self._output_order: list[str] | None = None  # Set if it is not table after table.
 
     def _list_features(self) -> None:
         super()._list_features()
@@ -148,7 +152,7 @@ class EmbeddingTables(NamedTables):
 
     def _is_one_matrix(self, given: Features) -> bool:
         """Whether the lookup itself can put the outputs side by side, which saves a copy."""
-        if len(self._groups) > 1 or len(given) < len(self._features):
+        if len(self._groups) > 1 or len(given) < len(self._features) or self._output_order:
             return False
         first = None
         for feature, ids in given:
@@ -166,15 +170,18 @@ class EmbeddingTables(NamedTables):
         rows: dict[str, Tensor] = {}
         for group, own in by_group.items():
             rows.update(split_output(self._pool(group, own), own))
-        return {each.name: ids.as_output(each, rows[each.name]) for each, ids in given}
+        outputs = {each.name: ids.as_output(each, rows[each.name]) for each, ids in given}
+        if self._output_order is None:
+            return outputs
+        return {name: outputs[name] for name in self._output_order if name in outputs}
 
     def _pool(self, group: int, given: Features, as_matrix: bool = False) -> Tensor:
         """The output of some features of one group; unless ``as_matrix``, flat and in turn."""
         try:
             batch = self._make_batch(group, given, pack(given), as_matrix)
             if group < len(self.memory_shards):
-                buffers: Any = self._modules["groups"]
-                output: Tensor = buffers[group].look_up(batch, self._parameters, self.training)
+                modules: Any = self._modules["groups"]
+                output: Tensor = modules[group].look_up(batch, self._parameters, self.training)
                 return output
             tables = self._groups[group].table_set
             return tables.look_up_uncompiled(self._parameters, batch, None, self.training)
@@ -216,13 +223,23 @@ class EmbeddingTables(NamedTables):
                 "that is neither cached nor stored; to read or set it, use torch.no_grad()"
             )
         if torch.compiler.is_compiling() and not tables.storage.has_cache:
-            # A graph cannot give one buffer's memory two gradients, so it gets a copy.
-            rows = self.lookup(table, torch.arange(config.rows, device=anchor.device))
-            return rows.to(tables.options.weights_precision)
+            return self._weight_in_graph(table, trains)
         tables.raise_late_error()
         tables.pay_decay([position])
         weights: Tensor = shards.local_shard(position).weights  # type: ignore[union-attr]
         return tables.tie(position, weights, config.padding_idx, anchor) if trains else weights
+
+    def _weight_in_graph(self, table: str, trains: bool) -> Tensor:
+        """A graph cannot give a buffer a gradient, so that goes to a lookup of all rows."""
+        shards, position = self._places[table]
+        assert isinstance(shards, WholeTables)
+        weights = shards.module.weights_in_graph(position)
+        decays = shards.table_set.options.config.decays_globally
+        if not (trains or decays):
+            return weights
+        rows = self.lookup(table, torch.arange(len(weights), device=weights.device))
+        rows = rows.to(weights.dtype)
+        return rows if decays else weights + (rows - rows.detach())  # not rounded as an output is
 
     def resize(self, table: str, rows: int) -> None:
         """Adds rows to a table. The others keep their weights, states and pending gradient.
@@ -247,12 +264,24 @@ class EmbeddingTables(NamedTables):
     @property
     def tables(self) -> dict[str, Table]:
         """Each table by name, with the rows that it has now."""
-        return {name: shards.group.tables[at] for name, (shards, at) in self._places.items()}
+        result = {}
+        for name, (shards, position) in self._places.items():
+            given, now = self._given[name], shards.group.tables[position]
+            is_same = given.rows == now.rows
+            result[name] = (
+                given if is_same else replace(given, rows=now.rows, padding_idx=now.padding_idx)
+            )
+        return result
+
+    @property
+    def feature_names(self) -> list[str]:
+        """In the order of the output. One that reads several tables is ``<feature>@<table>``."""
+        return list(self._output_order or [feature.name for feature in self._features])
 
     @property
     def bounds_check_warning(self) -> Tensor:
         """The number of faults that ``BoundsCheckMode.WARNING`` has repaired."""
-        counts = [each.table_set.clock.tensors["bounds_check_warning"] for each in self._groups]
+        counts = [each.table_set.clock.tensors[BOUNDS_CHECK_WARNING] for each in self._groups]
         return torch.stack(counts).sum(0)
 
     @classmethod
@@ -268,6 +297,8 @@ class EmbeddingTables(NamedTables):
         tables, weights, defaults = torch_modules.read_modules(modules, options)
         with torch.random.fork_rng(devices=[]):  # so that a ported model's other layers start alike
             self = cls(tables, *args, **defaults | options)
+        if list(modules) != self.feature_names:
+            self._output_order = list(modules)
         for table, weight in zip(tables, weights, strict=True):
             self.load_pretrained(table.name, weight)
         pairs = zip(tables, weights, strict=True)
@@ -326,6 +357,8 @@ class EmbeddingTables(NamedTables):
     def on_replicated(self, wrapper: DistributedDataParallel, prefix: str) -> None:
         """The groups in memory are modules, and are told too."""
         self._is_replicated = True
+        for shards in self._groups:
+            shards.table_set.needs_backward_when_frozen = True  # DDP waits for the anchor
         for shards in self.stored_shards:
             shards.table_set.updater.require_no_replicas = Replicas(wrapper).refuse
 

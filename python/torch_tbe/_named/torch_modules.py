@@ -1,6 +1,8 @@
 """Conversion from and to ``nn.Embedding`` and ``nn.EmbeddingBag``."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,8 +32,11 @@ def read_modules(
         features = {key: getattr(each, "mode", "none") for key, each in own.items()}
         precision = {"weights_precision": options.get("weights_precision", first.weight.dtype)}
         rows, dim = first.weight.shape
+        table = Table(name, rows, dim, features, padding_idx=first.padding_idx)
+        # Rows that are added later start with the spread of these.
+        bound = math.sqrt(3) * float(first.weight.detach().std(correction=0).nan_to_num(0, 0, 0))
         tables.append(
-            Table(name, rows, dim, features, padding_idx=first.padding_idx, fused_params=precision)
+            replace(table, fused_params=precision, weight_init_min=-bound, weight_init_max=bound)
         )
         weights.append(first.weight)
     implied = {"device": {w.device for w in weights}, "output_dtype": {w.dtype for w in weights}}

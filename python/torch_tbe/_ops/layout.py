@@ -68,7 +68,10 @@ class TableLayout(NamedTuple):
 
     @classmethod
     def of(
-        cls, places: Sequence[TablePlace], features: Sequence[int], frozen: Collection[int] = ()
+        cls,
+        places: Sequence[TablePlace],
+        features: Sequence[int] | Tensor,
+        frozen: Collection[int] = (),
     ) -> "TableLayout":
         """``features`` has the table of each."""
         rows = [_row(place, table not in frozen) for table, place in enumerate(places)]

@@ -170,11 +170,6 @@ class RowCache:
     def row_layout(self, table: int) -> RowLayout:
         return self._layouts[self._table_pools[table]]
 
-    def ids_in(self, table: int, slots: Tensor) -> Tensor:
-        """The ids of the rows in those slots. A table that is not cached has ids for slots."""
-        pool = self._table_pools[table]
-        return slots if pool == _NOT_CACHED else self._slots.ids(pool).index_select(0, slots)
-
     def lease(
         self, buffers: list[Tensor], layout: TableLayout, pins: bool, writes: bool, owner: object
     ) -> tuple[list[Tensor], TableLayout, "CacheLease"]:

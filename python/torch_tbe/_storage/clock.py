@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._config.optimizer import MAX_STEP
-from .._config.options import DEFAULT_LEARNING_RATE
+from .._config.options import DEFAULT_LEARNING_RATE, Options
 from .._torch_internals import write_count
 from .module_tensors import ModuleTensors
 
@@ -25,20 +25,20 @@ class Progress(NamedTuple):
 
 
 class Clock:
-    """It adds its three buffers to ``tensors``. A ``learning_rate`` of ``None`` was not given."""
+    """It adds its three buffers to ``tensors``."""
 
     _known_rate: float
     _known_write: tuple[int, int]  # the buffer's last write when that rate was in it
 
-    def __init__(
-        self, tensors: ModuleTensors, learning_rate: float | None, device: torch.device
-    ) -> None:
+    def __init__(self, tensors: ModuleTensors, options: Options, device: torch.device) -> None:
         self.tensors = tensors
+        # In step mode, as in torch, the rate comes back with the optimizer and not the module.
+        self._loads_rate = options.update_on != "step"
         # A tensor, since under FakeTensorMode it has no value to read.
         self.first_seed = torch.randint(MAX_STEP, (1,), device="cpu")
         for name, dtype in CLOCK_TYPES.items():
             tensors.buffers[name] = torch.empty(1, dtype=dtype, device=device)
-        self.start_at(learning_rate)
+        self.start_at(options.learning_rate)
         self.reset()
 
     @property
@@ -70,6 +70,7 @@ class Clock:
         self._known_write = _last_write(rate)
 
     def start_at(self, learning_rate: float | None) -> None:
+        """``None`` stands for a rate that was not given."""
         self._is_rate_given = learning_rate is not None
         self.starting_rate = DEFAULT_LEARNING_RATE if learning_rate is None else learning_rate
         self.set_rate(self.starting_rate)
@@ -100,7 +101,7 @@ class Clock:
 
     def _takes_rate_of(self, saved: Progress) -> bool:
         is_new_run = self._is_rate_given and saved.starting_rate not in (None, self.starting_rate)
-        return saved.learning_rate is not None and not is_new_run
+        return self._loads_rate and saved.learning_rate is not None and not is_new_run
 
     def begin_schedule(self) -> float:
         """The base rate of a new scheduler. A loaded rate does not replace one that was given."""

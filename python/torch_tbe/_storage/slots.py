@@ -51,10 +51,6 @@ class Slots:
             pools.append(_native.Pool(capacities[pool], self._counts[pool], layout.bytes, *memory))
         return pools
 
-    def ids(self, pool: int) -> torch.Tensor:
-        """The id of the row in each slot."""
-        return _IDS.views(self._pools, lambda name: self.buffers[-1])[pool]
-
     def places(self, first_buffer: int) -> list[_ops.TablePlace]:
         """Each pool as a table, if ``buffers`` follow so many others."""
         names = [""] * first_buffer + buffer_names(self._quantities, self._pools)

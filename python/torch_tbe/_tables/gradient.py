@@ -1,8 +1,7 @@
 """The gradient of a lookup's output, and several of them as the gradient of one batch."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from .. import _ops
 from .._config.enums import PoolingMode
 from .._ops import Batch, RowGradients, TableLayout
-from .._storage.cache import RowCache
 from .lookup import Lookup
 
 _BAD_INDEX = -2
@@ -57,49 +55,6 @@ class OutputGradient(NamedTuple):
             decay=lookup.pending_decay(),
             grouping=self.grouping,
         )
-
-
-@contextmanager
-def in_slots(gradients: Sequence[OutputGradient], updates: bool) -> Iterator[OutputGradient]:
-    """Gradients of cached tables as one, with slots for ids. Their leases end with it."""
-    leases: list[Any] = [each.lookup.lease for each in gradients]
-    with leases[0].cache:
-        yield merge(
-            [
-                OutputGradient(each.lookup, lease.in_slots(each.batch, updates), each.values)
-                for each, lease in zip(gradients, leases, strict=True)
-            ]
-        )
-    for lease in leases:
-        lease.release()
-
-
-def sum_by_row(gradients: Sequence[OutputGradient]) -> RowGradients:
-    """What an update would give to the rule. On a GPU, it waits to learn the number of rows."""
-    tables = len(gradients[0].lookup.layout.tables)
-
-    def summed(gradient: OutputGradient) -> RowGradients:
-        lookup, batch, values, _ = gradient
-        sums = _ops.row_gradients(
-            lookup.buffers, lookup.layout, batch, values, max_gradient=lookup.max_gradient
-        )
-        return sums._replace(counts=sums.counts[:tables])  # merge may list the tables twice
-
-    if (lease := gradients[0].lookup.lease) is None:
-        return summed(merge(gradients))
-    with in_slots(gradients, updates=False) as gradient:
-        return _by_id(summed(gradient), lease.cache)
-
-
-def _by_id(sums: RowGradients, cache: RowCache) -> RowGradients:
-    """In the order of the ids, so that no norm depends on which slots the rows had."""
-    result = RowGradients(torch.empty_like(sums.rows), torch.empty_like(sums.values), sums.counts)
-    dims = [spec.dim for spec in cache.options.specs]
-    for table, (old, new) in enumerate(zip(sums.split(dims), result.split(dims), strict=True)):
-        ids, order = cache.ids_in(table, old[0]).sort()
-        new[0].copy_(ids)
-        torch.index_select(old[1], 0, order, out=new[1])
-    return result
 
 
 def merge(gradients: Sequence[OutputGradient]) -> OutputGradient:

@@ -48,6 +48,8 @@ class GradientValues(Tensor):
                 return [_norm(each, *args[1:], **kwargs or {}) for each in args[0]]
             if func is unscale_and_check:
                 return _unscale(*args)
+            if func is Tensor.mul_ and hasattr(args[1], "full_tensor"):
+                return func(args[0], args[1].full_tensor())  # FSDP's norm is a DTensor
             if func is Tensor.zero_:
                 args[0].was_zeroed = True
             return func(*args, **kwargs or {})

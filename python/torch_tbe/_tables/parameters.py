@@ -6,8 +6,8 @@ a gradient, so their module has an empty parameter, its anchor.
 
 import itertools
 import weakref
-from collections.abc import Iterator, MutableMapping
-from functools import cache
+from collections.abc import Callable, Iterator, MutableMapping
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -55,13 +55,23 @@ def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
 
 def remove_pending(optimizer: Optimizer) -> None:
     """Takes the tables' pending gradients from an optimizer that was given all parameters."""
-    for parameter in [each for each in _ours_in(optimizer) if role_of(each) == PENDING]:
+    pending = [each for each in _ours_in(optimizer) if role_of(each) == PENDING]
+    for group in optimizer.param_groups if pending else []:
+        own = [name for name, value in optimizer.defaults.items() if group[name] != value]
+        if own and group["params"] and all(map(role_of, group["params"])):
+            raise ValueError(
+                f"a group of the {type(optimizer).__name__} has only tables, so its {own[0]} would "
+                "have no effect; set that in their constructor, or on their fused_optimizer"
+            )
+    for parameter in pending:
         optimizer.state.pop(parameter, None)
         for group in optimizer.param_groups:
             kept = [each is not parameter for each in group["params"]]
             for key in group.keys() & {"params", "param_names"}:
                 group[key] = list(itertools.compress(group[key], kept))
-    _ours_by_optimizer.pop(optimizer, None)
+    if pending:
+        _removed_from.setdefault(optimizer, []).extend(pending)
+        del _ours_by_optimizer[optimizer]
 
 
 @cache
@@ -72,6 +82,7 @@ def _watch_optimizers() -> None:
 
 # With the number of groups that were searched.
 _ours_by_optimizer: MutableMapping[Optimizer, tuple[int, list[Any]]] = weakref.WeakKeyDictionary()
+_removed_from: MutableMapping[Optimizer, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def _ours_in(optimizer: Optimizer) -> list[Any]:
@@ -88,15 +99,12 @@ def _ours_in(optimizer: Optimizer) -> list[Any]:
     return ours
 
 
-def _before_step(optimizer: Optimizer, *_: object) -> None:
+def _before_step(optimizer: Optimizer, arguments: Any, keywords: Any) -> Any:
     is_torchs = type(optimizer).__module__.startswith("torch.optim.")
     for parameter in _ours_in(optimizer):
         role = role_of(parameter)
         if role == PENDING:
-            # This optimizer would apply the gradient to the empty parameter, so it steps without.
-            parameter.pending.missed_a_step = parameter.pending.exists()
             optimizer.state.setdefault(parameter, {})
-            _replace(optimizer, parameter, _stand_in(parameter))
         elif role == ANCHOR:
             # set_state_dict wants a state for every parameter, and a state needs a gradient.
             takes_one = is_torchs and not isinstance(optimizer, torch.optim.SparseAdam)
@@ -110,22 +118,43 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
                     "torch_tbe.optim.dense_parameters(model), and the tables to a "
                     + _SPARSE_OPTIMIZERS[str(role)]
                 )
+    if not _show_pending(optimizer, False):
+        return None
+    closure = keywords.get("closure") or next(iter(arguments[1:]), None)
+    if closure is None:
+        return None
+    return arguments[:1], keywords | {"closure": partial(_with_pending, optimizer, closure)}
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     """An anchor keeps no gradient, since clipping by the infinity norm fails on an empty one."""
-    for parameter in _ours_in(optimizer):
+    if torch.compiler.is_compiling():
+        return
+    _show_pending(optimizer, True)
+    for parameter in [*_ours_in(optimizer), *_removed_from.get(optimizer, ())]:
         if role_of(parameter) == ANCHOR:
             parameter.grad = None
         elif role_of(parameter) == PENDING:
-            _replace(optimizer, _stand_in(parameter), parameter)
+            parameter.pending.note_dense_step()
 
 
-def _stand_in(parameter: Tensor) -> Tensor:
-    stand_in: Tensor = vars(parameter).setdefault("_stand_in", parameter.detach())
-    return stand_in
+def _show_pending(optimizer: Optimizer, is_shown: bool) -> bool:
+    """A torch optimizer would apply a pending gradient to its empty parameter.
+
+    So while it steps, it has a stand-in without a gradient. Returns whether it needs any.
+    """
+    pending = [each for each in _ours_in(optimizer) if role_of(each) == PENDING]
+    for parameter in pending:
+        stand_in = vars(parameter).setdefault("_stand_in", parameter.detach())
+        old, new = (stand_in, parameter) if is_shown else (parameter, stand_in)
+        for group in optimizer.param_groups:
+            group["params"][:] = [new if each is old else each for each in group["params"]]
+    return bool(pending)
 
 
-def _replace(optimizer: Optimizer, old: Tensor, new: Tensor) -> None:
-    for group in optimizer.param_groups:
-        group["params"][:] = [new if each is old else each for each in group["params"]]
+def _with_pending(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+    """A step's closure may zero or clip the optimizer's gradients."""
+    _show_pending(optimizer, True)
+    loss = closure()
+    _show_pending(optimizer, False)
+    return loss

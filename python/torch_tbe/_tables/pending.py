@@ -14,9 +14,10 @@ from torch import Tensor
 from .. import _ops
 from .._ops import Batch, RowGradients
 from .._torch_internals import copy_when_written, uncompiled
-from .gradient import OutputGradient, sum_by_row
+from .gradient import OutputGradient
 from .gradient_values import GradientValues, OtherShards
 from .lookup import Lookup
+from .row_sums import sum_by_row
 
 # Generous for accumulation, yet soon enough for a loop that never trains the tables.
 MAX_PASSES_WITHOUT_OPTIMIZER = 32
@@ -24,6 +25,10 @@ MAX_PASSES_WITHOUT_OPTIMIZER = 32
 _HOW_TO_TRAIN = (
     "step the tables' fused_optimizer, or torch_tbe.optimizer(model, dense_optimizer); or give "
     'them update_on="backward", or freeze() them'
+)
+_LEFT_BEHIND = (
+    "the model's dense optimizer has stepped, but it cannot train the tables, and nothing has "
+    f"applied their gradient; {_HOW_TO_TRAIN}"
 )
 
 
@@ -33,8 +38,11 @@ class OtherReplicas(Protocol):
     def wants_mean(self) -> bool:
         """Whether the backward pass that is ending is to average the gradient."""
 
-    def shares_of_mean(self, own: RowGradients) -> RowGradients:
-        """Each rank's sums divided by their number, rank after rank."""
+    def has_synchronised(self) -> bool:
+        """Whether the last forward call was one after which all gradients are averaged."""
+
+    def shares_of_mean(self, own: RowGradients) -> RowGradients | None:
+        """Each rank's sums divided by their number, rank after rank. ``None`` on one rank."""
 
 
 class _PendingBatch(NamedTuple):
@@ -102,16 +110,27 @@ class PendingGradient:
         self._batches: list[_PendingBatch] = []  # of one pass, until they are summed
         self._sums: RowGradients | None = None
         self._values: GradientValues | None = None
-        self.missed_a_step = False  # whether another optimizer has stepped since it came
+        self._needs_mean = False  # whether the replicas have not yet averaged all of it
+        self._missed_a_step = False  # whether the model's dense optimizer has stepped since
 
     def exists(self) -> bool:
-        """It first follows what has been done to ``values()``."""
+        self.follow_changes()
+        return bool(self._batches) or self._sums is not None
+
+    def follow_changes(self) -> None:
+        """Takes over what has been done to ``values()``, beyond changing them in place."""
         if (values := self._values) is not None and self._sums is not None:
             if values.was_zeroed:
-                self.drop()
+                self.discard()
             elif values.data_ptr() != self._sums.values.data_ptr():  # its ``data`` was assigned
                 values.data = self._sums.values.copy_(values)
-        return bool(self._batches) or self._sums is not None
+
+    def note_dense_step(self) -> None:
+        """The model's dense optimizer has stepped. The tables' step must come before its next."""
+        exists = self.exists()
+        if exists and self._missed_a_step:
+            raise RuntimeError(_LEFT_BEHIND)
+        self._missed_a_step = exists
 
     def require_optimizer(self) -> None:
         if not self.has_optimizer and self._passes >= MAX_PASSES_WITHOUT_OPTIMIZER:
@@ -122,13 +141,10 @@ class PendingGradient:
 
     def discard(self) -> None:
         """For ``zero_grad``. Raises if the rest of the model has been trained without them."""
-        missed_a_step = self.exists() and self.missed_a_step
+        missed_a_step = self._missed_a_step
         self.drop()
         if missed_a_step:
-            raise RuntimeError(
-                "an optimizer that has the model's parameters cannot train its tables, and their "
-                f"gradient was zeroed before it was applied; {_HOW_TO_TRAIN}"
-            )
+            raise RuntimeError(_LEFT_BEHIND)
 
     def add(self, gradients: Sequence[OutputGradient], frozen: Collection[int]) -> None:
         """Takes the gradients of one backward pass."""
@@ -143,8 +159,16 @@ class PendingGradient:
         else:
             both = RowGradients.join([old, self._sum(batches)])
             self._set_sums(self._sum([_PendingBatch.of_sums(both, 2)]))
-        if self.replicas is not None and self.replicas.wants_mean() and (own := self.sums()):
-            shares = self.replicas.shares_of_mean(own)
+        self._needs_mean = self.replicas is not None
+        if self.replicas is not None and self.replicas.wants_mean():
+            self._take_mean()
+
+    def _take_mean(self) -> None:
+        """Tables that only passes under ``no_sync()`` have read get here late, at their step."""
+        if self._needs_mean and self.replicas is not None and (own := self.sums()):
+            self._needs_mean = False
+            if (shares := self.replicas.shares_of_mean(own)) is None:
+                return
             ranks = len(shares.counts) // len(own.counts)
             self._set_sums(self._sum([_PendingBatch.of_sums(shares, ranks)]))
 
@@ -172,6 +196,8 @@ class PendingGradient:
     @uncompiled
     def values(self) -> Tensor | None:
         """The sums of all rows in one flat tensor, which may be changed in place."""
+        if self.replicas is not None and self.replicas.has_synchronised():
+            self._take_mean()
         if (sums := self.sums()) is not None and self._values is None:
             self._values = GradientValues.of(sums, self._lookup().layout.dims(), self.shards)
         return self._values
@@ -180,6 +206,7 @@ class PendingGradient:
         """With the rate and hyper-parameters as they are now. Empty if there is no gradient."""
         if not self.exists():
             return []
+        self._take_mean()
         batches = self._batches if self._sums is None else [_PendingBatch.of_sums(self._sums)]
         return [each.on(self._lookup()) for each in batches]
 

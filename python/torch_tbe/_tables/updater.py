@@ -7,6 +7,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from .. import _ops
 from .._ops import TableLayout
 from .._torch_internals import is_any_autocast_enabled, static_integers
 from .backward_pass import leave_for_the_end
-from .gradient import OutputGradient, in_slots, merge
+from .gradient import OutputGradient, merge
 from .pending import PendingGradient
 
 _by_key: "weakref.WeakValueDictionary[int, Updater]" = weakref.WeakValueDictionary()
@@ -63,7 +64,7 @@ class Updater:
         self.pending = pending  # Set if the updates wait for the optimizer's step.
         self.refusal = refusal  # Why no backward may train the tables; empty if one may.
         self.require_no_replicas = require_no_replicas  # Set once DDP or FSDP has the module.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._last_stream: Any = None
         key = next(_keys)
         self.key = static_integers([key])  # stands for this object in a compiled graph
@@ -154,26 +155,36 @@ class Updater:
         self.pending.add(gradients, self.frozen)
 
     def prepare_step(self) -> list[OutputGradient]:
-        """The pending gradient, with its rows at hand. This can fail, and ``step`` cannot."""
-        gradients = [] if self.pending is None else self.pending.for_update()
-        for gradient in gradients:
-            gradient.fetch_rows()
-        return gradients
+        """The pending gradient, whose rows stay at hand for as long as the result is kept."""
+        with self._lock:
+            gradients = [] if self.pending is None else self.pending.for_update()
+            for gradient in gradients:
+                gradient.fetch_rows()
+            return gradients
 
-    def step(self, gradients: Sequence[OutputGradient]) -> None:
-        """Applies what ``prepare_step`` gave, and uses the pending gradient up."""
-        if gradients and self.pending is not None:
-            with self._lock:
+    def step(self, preparing: AbstractContextManager[None]) -> None:
+        """Applies the pending gradient and uses it up. All that can fail is in ``preparing``."""
+        with self._lock:
+            with preparing:
+                gradients = self.prepare_step()
+            if gradients and self.pending is not None:
                 self.pending.drop()
                 self.update(gradients)
 
     def update(self, gradients: Sequence[OutputGradient]) -> None:
         """Applies the rule once, to the sum of these gradients of the same rows."""
-        if gradients[0].lookup.lease is None:
+        if (first := gradients[0].lookup.lease) is None:
             self._apply(gradients[0] if len(gradients) == 1 else merge(gradients))
             return
-        with in_slots(gradients, updates=True) as gradient:
-            self._apply(gradient)
+        leases: list[Any] = [each.lookup.lease for each in gradients]
+        with first.cache:
+            in_slots = [
+                OutputGradient(each.lookup, lease.in_slots(each.batch, updates=True), each.values)
+                for each, lease in zip(gradients, leases, strict=True)
+            ]
+            self._apply(merge(in_slots))
+        for lease in leases:
+            lease.release()
 
     def _apply(self, gradient: OutputGradient) -> None:
         lookup, batch, values, grouping = gradient

@@ -12,7 +12,6 @@ from torch.optim.swa_utils import AveragedModel
 from .._config import checks
 from .._config.entries import ANCHOR_NAME
 from .._config.enums import float_dtype
-from .._config.optimizer import MAX_STEP
 from .._config.table import Table
 from .._interop.features import explain_fault
 from .._interop.jagged import is_keyed_jagged, restore_duplicates
@@ -27,6 +26,7 @@ from ._planning.placements import Placement
 from ._planning.plan import ShardingPlan, costs_like, read_plan
 from ._planning.planner import complete_plan
 from ._ranks import Ranks
+from ._shards.first_weights import draw_seed
 from ._shards.lookup import ShardedLookup
 from ._shards.memory import MemoryShards
 from ._shards.memory_move import prepare_move
@@ -103,7 +103,7 @@ class ShardedEmbeddingBags(NamedTables):
         ranks.require_same("gradient_division", [str(bool(gradient_division))])
         ranks.require_same("comm_dtype", [str(self._comm_dtype)])
         self._require_same_plan(self._plan)
-        seed = ranks.gather_values(int(torch.randint(MAX_STEP, (1,), device="cpu")))[0]
+        seed = ranks.gather_values(draw_seed())[0]
 
         with ranks.together():
             self.memory_shards = [

@@ -213,8 +213,8 @@ class NamedTables(KnowsItsWrappers):
     ) -> None:
         own = sharded_state_dict.own_entries(state_dict, prefix)
         rest = {key: value for key, value in state_dict.items() if key[len(prefix) :] not in own}
-        if own:  # TorchRec has no such entry, and Accelerate leaves empty ones out.
-            rest.setdefault(prefix + ANCHOR_NAME, self.placeholder_autograd_tensor)
+        if own:  # TorchRec's dict has no anchor, and assign=True must not replace ours.
+            rest[prefix + ANCHOR_NAME] = self.placeholder_autograd_tensor
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -239,7 +239,12 @@ class NamedTables(KnowsItsWrappers):
 def concatenated(outputs: Mapping[str, Tensor]) -> Tensor:
     if not outputs:
         raise ValueError("concatenate=True needs at least one feature")
-    first = next(iter(outputs.values()))
+    first: Any = next(iter(outputs.values()))
+    nested: list[Any] = [each for each in outputs.values() if each.is_nested]
+    others = [each.offsets() for each in nested if each.offsets() is not nested[0].offsets()]
+    if len(nested) == len(outputs) and all(torch.equal(each, first.offsets()) for each in others):
+        values = torch.cat([each.values() for each in nested], -1)
+        return torch.nested.nested_tensor_from_jagged(values, first.offsets())
     if any(each.shape[:-1] != first.shape[:-1] for each in outputs.values()):
         shapes = {name: list(each.shape) for name, each in outputs.items()}
         raise ValueError(f"concatenate=True needs outputs that differ only in dim, not {shapes}")

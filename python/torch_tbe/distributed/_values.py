@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _native
 from .._torch_internals import make_wrapper_subclass, no_torch_function
 from ..optim._base import require_like
+from ._planning.placements import column_blocks, overlap
 
 # The most bytes that a reshard, a checkpoint or a load handles at once.
 PIECE_BYTES = 64 << 20
@@ -114,8 +115,28 @@ class ShardedValues(Placeholder):
         first = index.offset[0] - self.corner[0]
         return self.local[first : first + self.rows_per_chunk(self.local.shape)]
 
+    def _is_from_other_column_shards(self, saved: Any) -> bool:
+        if self.summarises is None or type(saved) is not Tensor or saved.dtype != self.dtype:
+            return False
+        has_same_rows = saved.dim() == 2 and len(saved) == len(self)
+        return (
+            has_same_rows and saved.shape != self.shape and 1 < saved.shape[1] <= self.summarises[1]
+        )
+
+    def from_column_shards(self, saved: Tensor) -> Tensor:
+        """What a per-row state is to become, from its rows with a column for each saved shard."""
+        assert self.summarises is not None
+        columns, dim = self.summarises
+        widths = [len(overlap(block, columns)) for block in column_blocks(dim, saved.shape[1])]
+        taken = [block for block, width in enumerate(widths) if width]
+        merged = merge_column_shards(saved[:, taken], [widths[block] for block in taken])
+        return merged.view_as(self.local)
+
     def part_of(self, label: str, saved: Any) -> Tensor:
         """What ``local`` is to become, from an entry like this one or from a whole tensor."""
+        if self._is_from_other_column_shards(saved):
+            rows = saved[self.corner[0] : self.corner[0] + len(self.local)]
+            return self.from_column_shards(rows)
         require_like(label, self, saved)
         if len(self.local) == 0:
             return self.local

@@ -92,6 +92,14 @@ def refuse_grad_scaler() -> NoReturn:
     )
 
 
+def refuse_scaled_clipping(max_gradient: float | None) -> None:
+    if max_gradient is not None:
+        raise RuntimeError(
+            "a GradScaler cannot take tables with gradient_clipping, which would clamp the scaled "
+            "gradient; call clip_grad_value_ after unscale_ instead"
+        )
+
+
 def ask_about_grad_scaler(optimizers: Iterable[object]) -> bool:
     """A GradScaler reads this attribute before it steps. An optimizer that refuses one raises."""
     for optimizer in optimizers:

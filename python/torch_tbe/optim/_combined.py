@@ -1,7 +1,6 @@
 """Several optimizers as one, each under its key."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from .._interrupts import uninterrupted
 from .._tables.parameters import PENDING, remove_pending, role_of
 from .._tables.transaction import Peers, Transaction
 from ._base import CheckedOptimizer, OptimizerView, ask_about_grad_scaler, require_header
+from ._fused import FusedOptimizer
 
 FORMAT_VERSION = 1
 
@@ -102,10 +102,19 @@ class CombinedOptimizer(OptimizerView):
             member.zero_grad(set_to_none)
 
     def _step(self) -> None:
-        # Ctrl-C must not leave some of a model's tables a step ahead of the rest.
-        with uninterrupted() if self._steps_tables else nullcontext():
-            for _, member in self.members:
-                member.step()
+        if not self._steps_tables:
+            self._step_members()
+            return
+        # Neither a failed read nor Ctrl-C may leave a part of the model a step ahead of the rest.
+        fused = (each for _, each in self.optimizers if isinstance(each, FusedOptimizer))
+        rows = [each.fetch_rows() for each in fused]
+        with uninterrupted():
+            self._step_members()
+        del rows
+
+    def _step_members(self) -> None:
+        for _, member in self.members:
+            member.step()
 
     def _header(self) -> dict[str, Any]:
         keys = [key for key, _ in self.optimizers]

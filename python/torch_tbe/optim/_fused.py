@@ -19,6 +19,7 @@ from ._base import (
     OptimizerView,
     read_entry,
     refuse_grad_scaler,
+    refuse_scaled_clipping,
     require_header,
     require_like,
     spell_out,
@@ -118,7 +119,11 @@ class FusedOptimizer(OptimizerView):
         """A GradScaler asks this before it steps. If not, it unscales the gradient itself."""
         if self._tables.updater.pending is None:
             refuse_grad_scaler()
+        refuse_scaled_clipping(self._max_gradient())
         return False
+
+    def _max_gradient(self) -> float | None:
+        return self._tables.options.max_gradient
 
     def _step(self) -> None:
         """Without a pending gradient, backward has made the update."""
@@ -127,10 +132,14 @@ class FusedOptimizer(OptimizerView):
 
     @uncompiled
     def _apply_pending(self) -> None:
-        updater = self._tables.updater
+        self._tables.updater.step(self._failing_together())
+
+    def fetch_rows(self) -> object:
+        """While the result is kept, a step reads no store. For this package's own use."""
+        if self._tables.updater.pending is None or not self._tables.storage.has_cache:
+            return None
         with self._failing_together():
-            gradients = updater.prepare_step()
-        updater.step(gradients)
+            return self._tables.updater.prepare_step()
 
     def _failing_together(self) -> AbstractContextManager[None]:
         return nullcontext()

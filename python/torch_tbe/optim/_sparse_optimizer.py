@@ -21,7 +21,7 @@ from .._tables.sparse_gradient import mark_applied, unapplied_gradient
 from .._tables.table_set import HasTableSet
 from .._tables.transaction import Transaction
 from .._torch_internals import uncompiled
-from ._base import CheckedOptimizer, read_entry, require_header, spell_out
+from ._base import CheckedOptimizer, read_entry, refuse_scaled_clipping, require_header, spell_out
 
 FORMAT_VERSION = 1
 
@@ -107,6 +107,12 @@ class SparseOptimizer(CheckedOptimizer):
             self.defaults["betas"] = group["betas"]
         self._start_states()
         self._describe()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler asks this before it steps."""
+        refuse_scaled_clipping(self._tables.options.max_gradient)
+        return False
 
     def _weights(self) -> dict[str, Tensor]:
         assert isinstance(self._tables.storage, FlatStorage)

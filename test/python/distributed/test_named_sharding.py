@@ -1,8 +1,13 @@
 """Dicts of features and step mode on two ranks, against plain torch on both ranks' batches."""
 
+import copy
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -184,3 +189,57 @@ def test_copies_that_would_drift_apart_are_refused(tmp_path):
 def test_shards_cannot_be_managed():
     with pytest.raises(ValueError, match="storage MANAGED is not supported"):
         ShardedEmbeddingBags([Table("t", 5, 4, storage=EmbeddingLocation.MANAGED)])
+
+
+def _without_sync(world, case):
+    own = [Table(name, 2, 1, learning_rate=rate) for name, rate in [("a", 1.0), ("b", 2.0)]]
+    tables = EmbeddingTables(own)
+    model, ids = DistributedDataParallel(tables, process_group=world.group), [world.rank]
+    before = tables.weight("b").detach().clone()
+    with model.no_sync() if case != "only backward" else nullcontext():
+        loss = model({"a": ids, "b": ids}, concatenate=True).sum()
+    with model.no_sync():
+        loss.backward()
+    if case != "only backward":
+        model({"a": ids})["a"].sum().backward()
+    if case == "subset, clipped":
+        assert_close(nn.utils.clip_grad_norm_(model.parameters(), 9), torch.tensor(2.5**0.5))
+    tables.fused_optimizer.step()
+    assert_close(tables.weight("b").detach(), before - 1)
+
+
+@pytest.mark.parametrize("case", ["subset", "subset, clipped", "only backward"])
+def test_tables_that_are_read_under_no_sync_are_still_averaged(case):
+    on_ranks(2, _without_sync, case)
+
+
+def _frozen_replicas(world):
+    tables = EmbeddingTables.from_modules({"t": nn.Embedding.from_pretrained(torch.ones(3, 2))})
+    model = DistributedDataParallel(tables, process_group=world.group)
+    for _ in range(3):
+        model({"t": [1]})["t"].sum().backward()
+        tables.fused_optimizer.step()
+    return tables.weight("t").sum().item()
+
+
+def test_frozen_tables_work_under_ddp():
+    assert on_ranks(2, _frozen_replicas) == [6, 6]
+
+
+def _clipped_beside_fsdp(world):
+    tables, twin = sharded_shop(world, "rows and columns", update_on="step"), ShopTwin()
+    torch.manual_seed(0)
+    top = nn.Linear(8, 2)
+    ours, theirs = nn.ModuleList([tables, copy.deepcopy(top)]), nn.ModuleList([twin, top])
+    fully_shard(ours[1], mesh=DeviceMesh.from_group(world.group, "cpu"))
+    for model, ranks in (ours, [world.rank]), (theirs, [0, 1]):
+        outputs = [model[1](model[0](shop_batch(rank, 3, ["user"]))["user"]) for rank in ranks]
+        (sum(each.square().sum() for each in outputs) / len(ranks)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    tables.fused_optimizer.step()
+    torch.optim.Adagrad(twin.parameters(), lr=0.1, eps=0.01).step()
+    assert_close(rows_of(tables)[0], twin.user.detach())
+
+
+def test_one_norm_covers_sharded_tables_and_layers_under_fsdp():
+    on_ranks(2, _clipped_beside_fsdp)

@@ -72,7 +72,7 @@ def test_a_checkpoint_goes_to_two_ranks_and_back(storage, tmp_path):
 
 
 def _gather(world, folder):
-    plan, options = {"item": RowWise(), "user": ColumnWise()}, ADAGRAD | DECAY
+    plan, options = {"item": RowWise(), "user": ColumnWise()}, ROWWISE | DECAY
     sharded = ShardedEmbeddingBags(shop_tables(), options, plan, process_group=world.group)
     saved = train(sharded, range(4)).state_dict()
     with pytest.raises(RuntimeError, match="gather_state_dict"):
@@ -85,6 +85,9 @@ def _gather(world, folder):
     if world.rank == 0:
         (local := EmbeddingTables(shop_tables())).load_state_dict(through_a_file(whole))
         assert_close(rows_of(local), rows)
+        (resumed := EmbeddingTables(shop_tables(), **options)).load_state_dict(whole)
+        squares = whole["embedding_bags.user.momentum1"]
+        assert_close(resumed.state_dict()["embedding_bags.user.momentum1"], squares.mean(1))
 
 
 def test_gathered_shards_of_any_placement_load_whole(tmp_path):

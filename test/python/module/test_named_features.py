@@ -280,3 +280,10 @@ def test_rows_start_random_by_torchs_seed_or_from_an_initializer():
 def test_bad_tables_and_options_are_refused(fields, options, message):
     with pytest.raises(ValueError, match=message):
         EmbeddingTables([Table("t", 5, 4, **fields)], **options)
+
+
+def test_ragged_sequences_of_equal_lengths_are_concatenated():
+    tables = EmbeddingTables([Table(name, 90, 2, pooling="none") for name in "ab"])
+    output = tables({"a": BAGS, "b": BAGS}, concatenate=True)
+    rows = torch.cat([tables.weight("a"), tables.weight("b")], 1)
+    assert_close(list(output.unbind()), [rows[bag] for bag in BAGS])

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,6 +16,9 @@ from support.harness import FUSED_OPTIMIZERS, OP_ERRORS
 from support.kinds import KINDS, contents, make_kind
 from support.twins import assert_same_run, train_with_scaler
 from torch_tbe import OptimType, PoolingMode, TableBatchedEmbeddingBags, WeightDecayMode, pack_bags
+from torch_tbe.distributed import ShardedEmbeddingBags, Table
+from torch_tbe.optim import SparseOptimizer
+from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 
 TABLES = [(90, 8), (40, 8)]
 EACH_KIND = pytest.mark.parametrize("kind", KINDS)
@@ -313,3 +317,106 @@ def test_state_dicts_do_not_depend_on_the_mode():
 def test_options_that_cannot_work_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         TableBatchedEmbeddingBags(TABLES, **options)
+
+
+@pytest.mark.parametrize("kind", ["flat", "unfused", "sharded", "sharded and stored"])
+def test_a_scaler_is_refused_where_its_scaled_gradient_would_be_clamped(kind):
+    options = {"gradient_clipping": True, "update_on": "step"}
+    if kind == "unfused":
+        module = TableBatchedEmbeddingBags(TABLES, optimizer=OptimType.NONE, gradient_clipping=True)
+    elif kind == "flat":
+        module = TableBatchedEmbeddingBags(TABLES, **options)
+    else:
+        store = {"storage": BackendType.DRAM} if "stored" in kind else {}
+        tables = [Table(str(t), *shape, **store) for t, shape in enumerate(TABLES)]
+        module = ShardedEmbeddingBags(tables, options)
+    is_fused, scaler = kind != "unfused", torch.amp.GradScaler("cpu")
+    optimizer = module.fused_optimizer if is_fused else SparseOptimizer(module, OptimType.ADAM)
+    scaler.scale(loss(module, 0)).backward()
+    with pytest.raises(RuntimeError, match="gradient_clipping, which would clamp the scaled"):
+        scaler.step(optimizer)
+
+
+@pytest.mark.parametrize("loop", ["closure", "zeros", "result unused"])
+def test_other_loops_that_leave_the_tables_behind_raise_in_their_second_round(loop):
+    model = nn.ModuleList([in_step_mode(), nn.Linear(1, 1)])
+    dense = torch.optim.SGD(model.parameters())
+    if loop == "result unused":
+        torch_tbe.optimizer(model, dense)
+
+    def compute():
+        dense.zero_grad(set_to_none=loop != "zeros")
+        loss(model[0], 0).backward()
+
+    def train():
+        dense.step(compute if loop == "closure" else compute())
+
+    train()
+    with pytest.raises(RuntimeError, match="nothing has applied their gradient"):
+        train()
+
+
+def test_zero_grad_in_a_dense_optimizers_closure_reaches_the_tables():
+    module, other = in_step_mode(), in_step_mode()
+    dense = torch.optim.SGD(module.parameters())
+    loss(module, 1).backward()
+    dense.step(closure=lambda: (dense.zero_grad(), loss(module, 0).backward()))
+    loss(other, 0).backward()
+    for each in module, other:
+        each.fused_optimizer.step()
+    assert_same_bits(module, other)
+
+
+def test_a_rate_that_a_dense_group_gives_the_tables_is_refused():
+    model = nn.ModuleList([in_step_mode(), nn.Linear(1, 1)])
+    groups = [{"params": model[0].parameters(), "lr": 5.0}, {"params": model[1].parameters()}]
+    with pytest.raises(ValueError, match="has only tables, so its lr would have no effect"):
+        torch_tbe.optimizer(model, torch.optim.SGD(groups))
+
+
+def test_a_step_that_cannot_read_its_rows_changes_nothing():
+    model = nn.ModuleList([in_step_mode(), in_step_mode("in a hash store"), nn.Linear(1, 1)])
+    optimizer = torch_tbe.optimizer(model, torch.optim.SGD(model.parameters()))
+    before = model[2].bias.item()
+    (loss(model[0], 0) + loss(model[1], 0) + model[2].bias.sum()).backward()
+    model[1].close()
+    with pytest.raises(ValueError, match="closed"):
+        optimizer.step()
+    assert (model[0].get_optimizer_step(), model[2].bias.item()) == (0, before)
+
+
+def test_summing_hashed_ids_reads_no_row():
+    module = SSDTableBatchedEmbeddingBags(
+        [(2**63 - 1, 2)],
+        backend_type=BackendType.DRAM,
+        optimizer=OptimType.EXACT_SGD,
+        update_on="step",
+    )
+    for ids in [2**62, 5, -1], [2**63 - 2, 2**62, 2**62]:
+        module(*pack_bags([ids])).sum().backward()
+    (gradient,) = [each.grad for each in module.parameters() if each.grad is not None]
+    assert gradient.tolist() == [1, 1, 3, 3, 1, 1]
+    assert module.cache_stats().lookups <= 6
+
+
+def test_threads_lose_no_gradient():
+    module = TableBatchedEmbeddingBags([(1, 1)], learning_rate=1.0, update_on="step")
+    optimizer, batch = module.fused_optimizer, pack_bags([[0]])
+
+    def train(_):
+        for _ in range(300):
+            module(*batch).sum().backward()
+            optimizer.step()
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(train, range(2)))
+    assert module.split_embedding_weights()[0].item() == -600
+
+
+def test_the_rate_comes_back_with_the_optimizer_and_not_with_the_module():
+    finished, new = in_step_mode(), in_step_mode()
+    finished.set_learning_rate(0.0)
+    new.load_state_dict(finished.state_dict())
+    assert new.get_learning_rate() == 0.1
+    new.fused_optimizer.load_state_dict(finished.fused_optimizer.state_dict())
+    assert new.get_learning_rate() == 0

@@ -198,7 +198,7 @@ def test_a_table_grows_in_mid_step_and_keeps_its_states(storage):
         loss.backward()
         for optimizer in optimizers:
             optimizer.step()
-    assert 0 < added.abs().min() <= added.abs().max() <= 1 / 3
+    assert 1 / 3 < added.abs().max() <= 5**-0.5  # the range of the first five
     assert growing.tables["a"].rows == 9
     keys = [key for key in whole.state_dict() if key.endswith(("weight", "momentum1"))]
     assert all(torch.equal(growing.state_dict()[key], whole.state_dict()[key]) for key in keys)
@@ -262,3 +262,29 @@ def test_a_cast_changes_only_the_output(storage):
     before = rows_of(tables)
     assert tables.bfloat16()({"user": [1]})["user"].dtype == torch.bfloat16
     assert all(map(torch.equal, before, rows_of(tables.float())))
+
+
+def test_ported_modules_keep_their_order_and_their_spread():
+    shared, other = nn.Embedding(500, 4), nn.Embedding(500, 4)
+    modules, ids = {"query": shared, "user": other, "document": shared}, torch.tensor([1, 2])
+    tables = EmbeddingTables.from_modules(modules)
+    expected = torch.cat([module(ids) for module in modules.values()], 1)
+    assert torch.equal(tables(dict.fromkeys(modules, ids), concatenate=True), expected)
+    tables.resize("user", 1000)
+    assert tables.weight("user")[500:].std().item() == pytest.approx(1, abs=0.1)
+
+
+def test_a_compiled_weight_is_exact_and_can_be_set(compile_counting):
+    tables = EmbeddingTables([Table("t", 9, 4)], output_dtype=torch.bfloat16)
+    assert torch.equal(compile_counting[0](lambda: tables.weight("t") * 1)(), tables.weight("t"))
+    with torch.no_grad():
+        compile_counting[0](lambda: tables.weight("t")[7].fill_(2))()
+    assert tables.lookup("t", 7).tolist() == [2] * 4
+
+
+def test_resetting_all_modules_draws_new_rows():
+    tables = EmbeddingTables([Table("t", 9, 4, padding_idx=0)])
+    before = tables.weight("t").detach().clone()
+    tables.apply(lambda module: getattr(module, "reset_parameters", tuple)())
+    after = tables.weight("t")
+    assert [after[1:].all(), (after != before)[1:].all(), after[0].any()] == [True, True, False]

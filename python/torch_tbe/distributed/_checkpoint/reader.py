@@ -12,10 +12,9 @@ from torch import Tensor
 from ..._config import checks
 from ..._config.entries import VERSION_KEY, Entries
 from ..._tables.transaction import Transaction
-from .._planning.placements import column_blocks, overlap
 from .._ranks import Ranks
 from .._shards import state_dict
-from .._values import ShardedValues, merge_column_shards
+from .._values import ShardedValues
 from . import per_rank
 
 
@@ -116,15 +115,10 @@ class Reader:
         return self._from_other_column_shards(name, state)
 
     def _from_other_column_shards(self, name: str, state: ShardedValues) -> Tensor:
-        assert state.summarises is not None
-        (columns, dim), shape = state.summarises, self._saved[name].size
+        shape = self._saved[name].size
         saved = state.local.new_empty((len(state.local), *shape[1:]))
         self.load({name: ShardedValues(shape, saved, [state.corner[0], 0][: len(shape)])})
-        saved = saved if saved.dim() == 2 else saved[:, None]
-        widths = [len(overlap(block, columns)) for block in column_blocks(dim, saved.shape[1])]
-        taken = [block for block, width in enumerate(widths) if width]
-        merged = merge_column_shards(saved[:, taken], [widths[block] for block in taken])
-        return merged.view_as(state.local)
+        return state.from_column_shards(saved if saved.dim() == 2 else saved[:, None])
 
     def records(self, name: str, share: int, shares: int) -> Iterator[Tensor]:
         """One share of an SSD table's records. A table without rows has no entry."""

@@ -48,7 +48,10 @@ def load_unsharded(
         >>> load_unsharded(serving, "checkpoint")
     """
     if not isinstance(module, HasTableSet) or not (names := module.table_set.options.table_names):
-        raise ValueError("module must be an unsharded module with table_names")
+        raise ValueError(
+            "module must be an unsharded module with table_names; an EmbeddingTables loads with "
+            "load_checkpoint()"
+        )
     with Transaction() as transaction:
         reader = transaction.hold(contextlib.closing(Reader(directory)))
         _prepare(reader, prefix, module.table_set, names, optimizer_state, transaction)

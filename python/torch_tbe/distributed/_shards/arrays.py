@@ -25,7 +25,8 @@ class ArrayShards(Shards):
         return [self.storage.view(table, quantity) for quantity in self.storage.quantities]
 
     def local_shard(self, table: int) -> LocalShard | None:
-        self.has_gradient()  # drops one that has been zeroed
+        if (pending := self.table_set.updater.pending) is not None:
+            pending.follow_changes()  # a shard may show it as its grad
         box, (weights, *states) = self.box(table), self._views(table)
         names = [state.name for state in self.storage.quantities[1:]]
         shard = LocalShard(*box, weights, dict(zip(names, states, strict=True)))

@@ -5,6 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
+from ..._config.optimizer import MAX_STEP
 from ..._config.table import Table, initial_range
 from .._planning.placements import Box, overlap, within
 
@@ -12,6 +13,10 @@ from .._planning.placements import Box, overlap, within
 _ELEMENTS_PER_SEED = 1 << 18
 # An initializer may go by the shape that it is given, so it gets all but a large table whole.
 _ELEMENTS_PER_INITIALIZER = 1 << 24
+
+
+def draw_seed() -> int:
+    return int(torch.randint(MAX_STEP, (1,), device="cpu"))
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ class MemoryShards(ArrayShards):
 
     def __init__(self, group: Group, placements: list[Placement], ranks: Ranks, seed: int) -> None:
         options = group.options_of_shards()
-        clock = Clock(ModuleTensors({}, {}), options.learning_rate, ranks.device)
+        clock = Clock(ModuleTensors({}, {}), options, ranks.device)
         clock.seed.fill_(seed)
         own = [own_box(*pair, ranks) for pair in zip(group.tables, placements, strict=True)]
         specs = [TableSpec(len(box.rows), len(box.columns)) for box in own]

@@ -160,7 +160,7 @@ def _open(
         native = open_store(store_options.directory)
         unless_opened.callback(native.close)
     specs = [TableSpec(table.rows, table.dim) for table in group.tables]
-    clock = Clock(ModuleTensors({}, {}), options.learning_rate, ranks.device)
+    clock = Clock(ModuleTensors({}, {}), options, ranks.device)
     return PersistentStore(specs, options, store_options, clock, native, commit)
 
 

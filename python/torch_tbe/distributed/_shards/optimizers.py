@@ -23,6 +23,9 @@ class ShardsOptimizer(EmbeddingFusedOptimizer):
     def peers(self) -> Ranks:
         return self._shards.ranks
 
+    def _max_gradient(self) -> float | None:
+        return self._shards.group.options.max_gradient
+
     def with_own_rows(self, saved: Any) -> Any:
         self.peers().require_same("their optimizers' steps", [repr(_entry(saved, "step"))])
         found = [_entry(_entry(saved, "state"), name) for name in self._names]
@@ -52,7 +55,10 @@ class StoredShardsOptimizer(KeyValueEmbeddingFusedOptimizer):
 
     def __init__(self, shards: Shards) -> None:
         super().__init__(shards.table_set)
-        self._ranks = shards.ranks
+        self._ranks, self._group_of_tables = shards.ranks, shards.group
+
+    def _max_gradient(self) -> float | None:
+        return self._group_of_tables.options.max_gradient
 
     def peers(self) -> Ranks:
         return self._ranks

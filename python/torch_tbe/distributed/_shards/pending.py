@@ -40,13 +40,13 @@ class SparseShardGradients(PendingGradient):
             weights.grad = sparse_matrix(rows[None], values, weights.shape) if len(rows) else None
         self._shown = [(weights, weights.grad) for weights in shards]
 
-    def exists(self) -> bool:
-        """It first follows what has been assigned to a shard's ``grad``."""
-        if super().exists() and any(weights.grad is not given for weights, given in self._shown):
+    def follow_changes(self) -> None:
+        """Also what has been assigned to a shard's ``grad``."""
+        super().follow_changes()
+        if any(weights.grad is not given for weights, given in self._shown):
             shards, self._shown = [weights for weights, _ in self._shown], ()
             self._set_sums(RowGradients.join(map(_sums_of, shards)))
             self.show_on(shards)
-        return super().exists()
 
     def _set_sums(self, sums: RowGradients) -> None:
         super()._set_sums(sums)

@@ -105,7 +105,7 @@ class Shards(abc.ABC):
         return not self.table_set.is_fused or self.table_set.updater.accepts(gradient)
 
     def has_gradient(self) -> bool:
-        """On any rank."""
+        """The same on all ranks, even on one whose rows were not read."""
         pending = self.table_set.updater.pending
         return pending is not None and pending.exists()
 

@@ -154,12 +154,13 @@ def prepare_load(
             for key, own in shards.entries(table).items():
                 if key in ("weight", "rows") or not has_only_weights:
                     _prepare_copy(prefix + key, own, entries.tensor(prefix + key), transaction)
-        refusal = "" if has_only_weights else _why_rows_alone(shards, entries, prefixes)
-        if has_only_weights or refusal:
-            for table, prefix in enumerate(prefixes if refusal else []):
+        refusal = "" if has_only_weights else _refusal_to_train(shards, entries, prefixes)
+        if has_only_weights:
+            transaction.on_commit(shards.table_set.forgive_decay)
+        elif refusal:
+            for table, prefix in enumerate(prefixes):
                 _prepare_owed_decay(shards, table, entries, prefix, transaction)
                 entries.skip(prefix)
-            transaction.on_commit(shards.table_set.forgive_decay)
         else:
             transaction.resume(shards.table_set, read_progress(entries, prefixes))
         transaction.on_commit(setattr, shards.table_set.updater, "refusal", refusal)
@@ -194,7 +195,7 @@ def _require_fit(shards: Shards, table: int, saved: Tensor) -> None:
         require_layout(shards.group.names[table], saved, own)
 
 
-def _why_rows_alone(shards: Shards, entries: Entries, prefixes: Sequence[str]) -> str:
+def _refusal_to_train(shards: Shards, entries: Entries, prefixes: Sequence[str]) -> str:
     """Empty if the tables can go on with the saved run. Otherwise, the error of a backward."""
     if shards.group.names_optimizer:
         return ""

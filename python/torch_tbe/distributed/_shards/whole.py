@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._config.specs import read_specs
-from ..._config.table import Table, location_of
+from ..._config.table import Table, initial_range, location_of
 from ..._modules.flat_buffers import FlatBuffersModule
 from ..._ops import Batch
 from ..._storage.cached import make_storage
@@ -21,7 +21,7 @@ from .._planning.groups import Group
 from .._planning.placements import Box, TableWise
 from .._ranks import Ranks
 from .arrays import ArrayShards
-from .first_weights import initialise
+from .first_weights import draw_seed, initialise
 
 
 def _allocate(
@@ -36,13 +36,23 @@ def _allocate(
 class GroupBuffers(FlatBuffersModule):
     """The buffers of one group. Its parent has the parameters, and saves and loads the tables."""
 
-    def __init__(self, group: Group, device: torch.device) -> None:
+    def __init__(self, group: Group, device: torch.device, seed: int) -> None:
         super().__init__()
+        self._group, self._first_seed = group, [seed]
         options, tensors = group.options_of_shards(), self._tensors()
         storage = _allocate(group, group.tables, tensors, device)
-        clock = Clock(tensors, options.learning_rate, device)
+        clock = Clock(tensors, options, device)
         self._hold(TableSet(options, storage, clock), has_parameters=False)
         self._non_persistent_buffers_set.update(self._buffers)
+
+    def reset_parameters(self) -> None:
+        """Draws new rows, as ``nn.Embedding`` does, and restarts the states and the step."""
+        super().reset_parameters()
+        seed = self._first_seed.pop() if self._first_seed else draw_seed()
+        self.seed.fill_(seed)
+        for position, table in enumerate(self._group.tables):
+            weights = self._storage.array(position, self._group.options.weights)
+            initialise(weights, table, Box(range(table.rows), range(table.dim)), seed)
 
     def look_up(self, batch: Batch, parameters: Mapping[str, Any], is_training: bool) -> Tensor:
         """``parameters`` are the parent's."""
@@ -52,6 +62,13 @@ class GroupBuffers(FlatBuffersModule):
         if self._can_be_compiled():
             return tables.look_up_in_graph(self._buffers, *arguments)
         return tables.look_up_uncompiled(*arguments)
+
+    def weights_in_graph(self, table: int) -> Tensor:
+        """A view of a table without a cache, found in a way that the compiler can trace."""
+        rows, dim, quantities, _ = self._storage.places()[table]
+        buffers, _, _ = self._storage.lease(self._buffers, self.table_set.layout, False, False)
+        buffer, offset, _ = quantities[0]
+        return buffers[buffer][offset : offset + rows * dim].view(rows, dim)
 
     def take_storage(self, storage: FlatStorage) -> None:
         """For one that was made over a copy of this module's tensors."""
@@ -73,13 +90,8 @@ class WholeTables(ArrayShards):
     """To state dicts and checkpoints, these are the shards of a world of one."""
 
     def __init__(self, group: Group, ranks: Ranks, seed: int) -> None:
-        self.module = GroupBuffers(group, ranks.device)
-        tables = self.module.table_set
-        tables.clock.seed.fill_(seed)
-        super().__init__(group, [TableWise(0)] * len(group.tables), ranks, tables)
-        for position, table in enumerate(group.tables):
-            weights = self.storage.array(position, group.options.weights)
-            initialise(weights, table, self.box(position), seed)
+        self.module = GroupBuffers(group, ranks.device, seed)
+        super().__init__(group, [TableWise(0)] * len(group.tables), ranks, self.module.table_set)
 
     @property
     def storage(self) -> FlatStorage:  # type: ignore[override]
@@ -90,7 +102,9 @@ class WholeTables(ArrayShards):
         """The group's buffers are made anew, with the old rows and their states."""
         self.table_set.raise_late_error()
         old, tables = self.storage, list(self.group.tables)
-        table = tables[position] = replace(tables[position], rows=rows)
+        low, high = initial_range(tables[position])  # which by default depends on the rows
+        table = replace(tables[position], rows=rows, weight_init_min=low, weight_init_max=high)
+        tables[position] = table
         tensors = ModuleTensors(dict(old.tensors.buffers), {})
         with torch.inference_mode(False):
             new = _allocate(self.group, tables, tensors, self.module.current_device)
