@@ -8,8 +8,6 @@ from support.harness import DEVICE, FUSED_OPTIMIZERS, with_hyper_parameters
 from support.kinds import contents, make_kind
 from torch_tbe import OptimType, TableBatchedEmbeddingBags, WeightDecayMode, pack_bags
 
-pytestmark = pytest.mark.kernels
-
 ROWS = 50
 BAD = {3: torch.inf, 4: -torch.inf, 17: torch.nan, 49: torch.nan}
 
@@ -40,12 +38,14 @@ def train_both(skipping, plain, device=DEVICE):
     assert skipping.non_finite_rows.tolist() == [len(BAD)]
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("dim", [1, 16, 300])
 @pytest.mark.parametrize("optimizer", FUSED_OPTIMIZERS)
 def test_weights_and_states_stay_and_the_rows_are_counted(optimizer, dim):
     train_both(make(dim, optimizer=optimizer, skip_non_finite=True), make(dim, optimizer=optimizer))
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("update_on", ["backward", "step"])
 @pytest.mark.parametrize("kind", ["in memory", "cached", "in a hash store"])
 def test_with_decay_and_any_storage(kind, update_on):
@@ -54,6 +54,7 @@ def test_with_decay_and_any_storage(kind, update_on):
     train_both(skipping, make_kind(kind, [(ROWS, 12)], **decay), "cpu")
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("repeats", [2, 3000])
 def test_a_sum_that_overflows_counts_once(repeats):
     module = make(8, optimizer=OptimType.EXACT_SGD, skip_non_finite=True)

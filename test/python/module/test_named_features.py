@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from support.harness import OP_ERRORS
+from support.harness import DEVICE, OP_ERRORS
 from support.twins import (
     ADAGRAD,
     STORAGES,
@@ -37,11 +37,12 @@ def adagrad(twin):
 @pytest.mark.kernels
 @pytest.mark.parametrize("storage", STORAGES)
 def test_a_scaler_accumulation_clipping_and_an_overflow(storage):
-    tables, twin = shop(storage), ShopTwin()
+    tables, twin = shop(storage, device=DEVICE), ShopTwin().to(DEVICE)
 
     def run(model, optimizer):
         def loss_of(seed, overflows):
-            return shop_loss(model(shop_batch(seed))) * (torch.inf if overflows else 1)
+            batch = {key: ids.to(DEVICE) for key, ids in shop_batch(seed).items()}
+            return shop_loss(model(batch)) * (torch.inf if overflows else 1)
 
         return train_with_scaler(model, optimizer, loss_of)
 
@@ -91,6 +92,7 @@ def test_ragged_bags_with_weights(form):
     check_ragged(form)
 
 
+@pytest.mark.host
 def test_torchrecs_jagged_tensors():
     from torchrec import KeyedJaggedTensor
 

@@ -79,7 +79,7 @@ def shop_loss(outputs):
 
 def rows_of(tables):
     with torch.no_grad():
-        return [tables.lookup(name, torch.arange(rows)) for name, (rows, _) in SHAPES.items()]
+        return [tables.lookup(name, range(rows)) for name, (rows, _) in SHAPES.items()]
 
 
 def train_with_scaler(model, optimizer, loss_of, steps=4, overflow_at=1):
@@ -87,7 +87,8 @@ def train_with_scaler(model, optimizer, loss_of, steps=4, overflow_at=1):
 
     ``loss_of(seed, overflows)`` gives the loss of one batch.
     """
-    scaler, norms = torch.amp.GradScaler("cpu", init_scale=1024.0), []
+    device = next(model.parameters()).device
+    scaler, norms = torch.amp.GradScaler(device.type, init_scale=1024.0), []
     for step in range(steps):
         optimizer.zero_grad()
         for part in range(2):
