@@ -17,6 +17,7 @@ from .._config.table import Feature
 from .._ops import features as op
 from .._torch_internals import jagged_parts
 from .jagged import is_keyed_jagged
+from .pack_bags import as_ids
 
 _MEAN, _NONE = PoolingMode.MEAN, PoolingMode.NONE
 _NATIVE_INTEGERS = torch.int64, torch.int32
@@ -82,11 +83,7 @@ def read_features(
 
 def _read_ids(name: str, value: Any, device: torch.device) -> Ids:
     ids, offsets, weights = _as_tensors(name, value, device)
-    if ids.dtype not in _NATIVE_INTEGERS:
-        if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
-            raise ValueError(f"{name} has ids of type {ids.dtype}; they must be integers")
-        ids = ids.long()
-    return Ids(ids, offsets, weights)
+    return Ids(ids if ids.dtype in _NATIVE_INTEGERS else as_ids(name, ids), offsets, weights)
 
 
 def _with_weights(name: str, ids: Ids, value: Any, device: torch.device) -> Ids:

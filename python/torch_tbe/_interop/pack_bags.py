@@ -51,7 +51,7 @@ def pack_bags(
 
 def _ids_and_lengths(name: str, bags: Bags) -> tuple[Tensor, Tensor]:
     if isinstance(bags, Tensor) or getattr(bags, "ndim", None) == 2:  # or a NumPy matrix
-        ids = _as_ids(name, bags if isinstance(bags, Tensor) else torch.tensor(bags, device="cpu"))
+        ids = as_ids(name, bags if isinstance(bags, Tensor) else torch.tensor(bags, device="cpu"))
         if ids.dim() == 1:
             return ids, torch.ones_like(ids)
         if ids.dim() == 2:
@@ -66,7 +66,7 @@ def _ids_and_lengths(name: str, bags: Bags) -> tuple[Tensor, Tensor]:
     if ids.dim() != 1:
         raise ValueError(f"{name} is nested too deeply; each bag must be a flat list of ids")
     lengths = torch.tensor([len(bag) for bag in lists], dtype=torch.int64, device="cpu")
-    ids = _as_ids(name, ids)
+    ids = as_ids(name, ids)
     if not (ids == -1).any():
         return ids, lengths
     is_list = torch.tensor([isinstance(bag, Sequence) for bag in plain], device="cpu")
@@ -75,7 +75,8 @@ def _ids_and_lengths(name: str, bags: Bags) -> tuple[Tensor, Tensor]:
     return ids[stays], bags_of_ids[stays].bincount(minlength=len(lengths))
 
 
-def _as_ids(name: str, ids: Tensor) -> Tensor:
+def as_ids(name: str, ids: Tensor) -> Tensor:
+    """As int64. An empty tensor may have any type, since an empty list makes one of floats."""
     if ids.numel() > 0 and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
         raise ValueError(f"{name} has ids of type {ids.dtype}; they must be integers")
     return ids.to(torch.int64)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _ops
 from .._config import checks
 from .._config.enums import (
     BoundsCheckMode,
@@ -19,7 +18,6 @@ from .._config.enums import (
 from .._config.optim_type import OptimType
 from .._config.optimizer import GlobalWeightDecayDefinition
 from .._config.options import read_options
-from .._config.quantity import PREV_ITER
 from .._config.specs import read_specs
 from .._config.split_state import SplitState
 from .._interop import embedding_bags, fbgemm_arguments
@@ -278,12 +276,8 @@ class TableBatchedEmbeddingBags(FlatBuffersModule):
 
     def to_embedding_bags(self) -> nn.ModuleList:
         """A frozen ``nn.EmbeddingBag`` for each feature, with a copy of its up-to-date rows."""
-        tables, storage, device = self.table_set, self._storage, self.current_device
-        tables.raise_late_error()
-        weights = [each.to(device, copy=True) for each in storage.arrays(tables.options.weights)]
-        if (decay := tables.pending_decay()) is not None:
-            for rows, prev_iter in zip(weights, storage.arrays(PREV_ITER), strict=True):
-                _ops.apply_decay(rows, prev_iter.to(device, copy=True), decay)
+        self.table_set.raise_late_error()
+        weights = [self.table_set.current_weights(table) for table in range(len(self.dims))]
         return embedding_bags.make_bags(weights, self.feature_table_map, self.pooling_mode)
 
     def _describe_table(self, table: int) -> str:

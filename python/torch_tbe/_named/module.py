@@ -13,7 +13,6 @@ from .. import _native, _ops
 from .._config import checks
 from .._config.enums import EmbeddingLocation, PoolingMode
 from .._config.optim_type import OptimType
-from .._config.quantity import PREV_ITER
 from .._config.table import Table, location_of
 from .._interop.features import Packed, explain_fault, pack, split_output
 from .._interop.replicas import Replicas, refuse_replicas
@@ -311,11 +310,9 @@ class EmbeddingTables(NamedTables):
         for name, (shards, position) in self._places.items():
             if not isinstance(shards, WholeTables):
                 raise ValueError(f"table {name!r} is stored, so no module of torch can hold it")
-            tables, array = shards.table_set, partial(shards.storage.array, position)
+            tables = shards.table_set
             tables.raise_late_error()
-            rows = array(tables.options.weights).to(self._device, copy=True)
-            if (decay := tables.pending_decay()) is not None:
-                _ops.apply_decay(rows, array(PREV_ITER).to(self._device, copy=True), decay)
+            rows = tables.current_weights(position)
             weights[name] = nn.Parameter(rows, requires_grad=position not in tables.frozen)
         return torch_modules.make_modules(self._features, weights)
 

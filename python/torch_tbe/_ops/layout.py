@@ -120,6 +120,9 @@ class TableLayout(NamedTuple):
         """A flag for each table."""
         return self.tables[:, _TRAINABLE].tolist()
 
+    def frozen(self) -> set[int]:
+        return {table for table, flag in enumerate(self.trainable()) if not flag}
+
     def dims(self) -> list[int]:
         return self.tables[:, _DIM].tolist()
 

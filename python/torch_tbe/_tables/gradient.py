@@ -39,8 +39,8 @@ class OutputGradient(NamedTuple):
             result = self._multiply_with_rows(batch, feature_requires_grad)
         else:
             with lookup.lease.cache:
-                slots = lookup.lease.in_slots(batch, updates=False)
-                result = self._multiply_with_rows(slots, feature_requires_grad)
+                in_slots = lookup.lease.in_slots(batch, updates=False)
+                result = self._multiply_with_rows(in_slots, feature_requires_grad)
         return result.to(batch.sample_weights.dtype)
 
     def _multiply_with_rows(self, batch: Batch, feature_requires_grad: Tensor | None) -> Tensor:

@@ -59,13 +59,12 @@ class _PendingBatch(NamedTuple):
         """It has copies, since the caller may refill its tensors before the step."""
         lookup, batch, values, _ = gradient
         weights = None if batch.sample_weights is None else batch.sample_weights.detach().clone()
-        were_frozen = [table for table, flag in enumerate(lookup.layout.trainable()) if not flag]
         return cls(
             lookup.layout.feature_tables,
             Batch(batch.indices.clone(), batch.offsets.clone(), weights, *batch[3:]),
             copy_when_written(values.detach()),
             lookup.max_gradient,
-            {*frozen, *were_frozen},
+            lookup.layout.frozen().union(frozen),
         )
 
     @classmethod

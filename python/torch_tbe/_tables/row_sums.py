@@ -52,7 +52,7 @@ def _sum_any_ids(gradient: OutputGradient) -> RowGradients:
     )
     batch = Batch._make([indices, offsets, *batch[2:]])
     ids = [_replace_by_ranks(parts, indices) for parts in _ids_by_table(batch, layout)]
-    frozen = {table for table, flag in enumerate(layout.trainable()) if not flag}
+    frozen = layout.frozen()
     ranked = TableLayout.of(_places(list(map(len, ids)), dims), layout.feature_tables, frozen)
     # The op checks that all rows lie in a buffer, although it reads none.
     size = max(len(own) * dim for own, dim in zip(ids, dims, strict=True))

@@ -23,7 +23,7 @@ from .._config.quantity import PREV_ITER, Quantity
 from .._interrupts import uninterrupted
 from .._ops import Batch, TableLayout
 from .._storage.clock import LEARNING_RATE, SEED, STEP, Clock
-from .._storage.protocol import Storage
+from .._storage.protocol import ArrayStorage, Storage
 from .._torch_internals import is_exporting, never_compile, uncompiled
 from . import parameters as roles
 from .autograd import FusedLookup, TiedWeights, UnfusedLookup
@@ -356,6 +356,15 @@ class TableSet:
                 if not torch.equal(after.zero_() if then_stop else after, before):
                     with uninterrupted():
                         storage.write(table, ids, {weights: rows, PREV_ITER: after}, is_edit=False)
+
+    def current_weights(self, table: int) -> Tensor:
+        """A copy of a table in memory, on the set's device, with the decay that it is owed."""
+        storage, device = self.storage, self.clock.step.device
+        assert isinstance(storage, ArrayStorage)
+        rows = storage.array(table, self.options.weights).to(device, copy=True)
+        if (decay := self.pending_decay()) is not None:
+            _ops.apply_decay(rows, storage.array(table, PREV_ITER).to(device, copy=True), decay)
+        return rows
 
     def stop_decay(self, tables: Collection[int]) -> None:
         """Pays what the rows are owed and marks them as never updated, so that they stay put."""

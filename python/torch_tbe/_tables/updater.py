@@ -109,10 +109,15 @@ class Updater:
         """Has the running backward pass end with an update. Returns whether it will."""
         if not self.accepts(gradient):
             return False
-        if gradient.lookup.lease is not None and self.pending is None:
-            gradient.fetch_rows()
+        if gradient.lookup.lease is not None:
+            self.fetch_rows(gradient)
         self.defer_update(gradient)
         return True
+
+    def fetch_rows(self, gradient: OutputGradient) -> None:
+        """For the update of this backward pass. A pending gradient needs them only at its step."""
+        if self.pending is None:
+            gradient.fetch_rows()
 
     def defer_update(self, gradient: OutputGradient) -> None:
         # Under functional_call, the lookups of one module may read different buffers.

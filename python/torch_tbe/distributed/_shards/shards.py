@@ -113,11 +113,6 @@ class Shards(abc.ABC):
         """Has the running backward pass end by using the gradient."""
         self.table_set.updater.defer_update(gradient)
 
-    def fetch_rows(self, gradient: OutputGradient) -> None:
-        """For an update that this backward pass will make."""
-        if self.table_set.updater.pending is None:
-            gradient.fetch_rows()
-
     @abc.abstractmethod
     def local_shard(self, table: int) -> LocalShard | None: ...
 

@@ -115,7 +115,7 @@ class Step:
         result = self._of_sample_weights(gradients, wait) if needs_weights else None
         with self._failing_together(updates):
             for number, gradient in updates.items():
-                options.shards[number].fetch_rows(gradient)
+                options.shards[number].table_set.updater.fetch_rows(gradient)
         backward_pass.wait_at_the_end(wait)
         for number, gradient in updates.items():
             options.shards[number].defer_update(gradient, bool(lookups[number].replicas))
