@@ -140,6 +140,7 @@ void bind_sources(py::module_& module) {
             self.write(rows);
           },
           Unlocked())
+      .def("set_horizon", &Store::set_horizon)
       .def("copy_rows_from", &Store::copy_rows_from, Unlocked())
       .def("make_draft", [](Store& self) { return owned_by_this_process(self.make_draft()); })
       .def("swap_rows", &Store::swap_rows)

@@ -140,8 +140,10 @@ class RocksDbStore final : public Store {
     rocksdb::ReadOptions options;
     options.iterate_upper_bound = &bound;
     const std::unique_ptr<rocksdb::Iterator> at(db().NewIterator(options));
+    const int64_t horizon = horizons_->of(table);
     std::vector<int64_t> ids;
     for (at->Seek(Key(table, cursor).slice()); at->Valid() && ids.size() < limit; at->Next()) {
+      if (is_gone(at->value().data(), at->value().size(), horizon)) continue;
       ids.push_back(static_cast<int64_t>(Key::id_in(at->key())));
     }
     check(at->status(), "read");
@@ -166,6 +168,7 @@ class RocksDbStore final : public Store {
   void swap_rows(Store& draft) override {
     auto& other = dynamic_cast<RocksDbStore&>(draft);
     std::swap(db_, other.db_);
+    std::swap(horizons_, other.horizons_);
     std::swap(commit_, other.commit_);
     std::swap(has_second_work_, other.has_second_work_);
     std::swap(is_working_, other.is_working_);

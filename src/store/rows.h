@@ -11,7 +11,7 @@ namespace tbe::store {
 
 struct Keys {
   std::vector<int32_t> tables;
-  std::vector<int64_t> ids;  // never negative
+  std::vector<int64_t> ids;  // never -1
 
   [[nodiscard]] size_t size() const { return ids.size(); }
 

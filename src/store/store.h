@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/slot_copy.h"
+#include "store/horizons.h"
 #include "store/rows.h"
 
 namespace tbe::store {
@@ -47,6 +48,10 @@ class TBE_EXPORT Store : public RowSource {
  public:
   virtual void erase(const Keys& keys) = 0;
 
+  // From now on `list` leaves out the rows that are gone. `read` may find them until their room has
+  // been reclaimed. It may be called while another thread uses the store.
+  void set_horizon(int32_t table, int64_t horizon) { horizons_->set(table, horizon); }
+
   // Up to `limit` ids of a table, none at its end. `cursor` starts at 0 and is moved on; rows may
   // be written and erased between calls.
   virtual std::vector<int64_t> list(int32_t table, uint64_t& cursor, size_t limit) = 0;
@@ -58,7 +63,7 @@ class TBE_EXPORT Store : public RowSource {
   // An empty store whose commits count among this one's. There may be one at a time.
   virtual std::unique_ptr<Store> make_draft() = 0;
 
-  // Exchanges all rows with a draft of this store. It cannot fail.
+  // Exchanges all rows and horizons with a draft of this store. It cannot fail.
   virtual void swap_rows(Store& draft) = 0;
 
   // Drops what was not committed, and frees the store's memory, files and locks.
@@ -80,6 +85,9 @@ class TBE_EXPORT Store : public RowSource {
   // These two cannot fail: a commit that cannot be deleted only takes room.
   virtual void keep_only(uint64_t /*commit*/) {}
   virtual void withdraw(uint64_t /*commit*/) {}
+
+ protected:
+  std::shared_ptr<Horizons> horizons_ = std::make_shared<Horizons>();
 };
 
 TBE_EXPORT std::unique_ptr<Store> make_memory_store();
