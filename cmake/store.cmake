@@ -1,11 +1,15 @@
 # Adds the row cache and the stores to libtbe_kernels, and builds libtbe_rocksdb beside it.
 target_sources(tbe_kernels PRIVATE
   src/cache/backing.cpp
+  src/cache/census.cpp
+  src/cache/direct_slots.cpp
+  src/cache/memory_store.cpp
   src/cache/row_cache.cpp
+  src/cache/row_cap.cpp
   src/cache/slot_map.cpp
   src/cache/slot_pool.cpp
+  src/cache/usage_tracker.cpp
   src/store/files.cpp
-  src/store/memory_store.cpp
   src/store/store.cpp)
 
 if(TBE_ROCKSDB)

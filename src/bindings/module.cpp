@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "backends.h"
+#include "bindings/cache.h"
 #include "bindings/store.h"
 #include "core/rules.h"
 #include "core/size_limits.h"
@@ -52,9 +53,11 @@ py::dict to_dict(const BuildInfo& info) {
 
 PYBIND11_MODULE(_native, module) {
   tbe::bind_store(module);
+  tbe::bind_cache(module);
   module.attr("MAX_IDS") = tbe::kMaxIds;
   module.attr("MAX_DIM") = tbe::kMaxDim;
   module.attr("MAX_ROWS") = tbe::kMaxRows;
+  module.attr("MINUS_ONE_KEY") = tbe::kMinusOneKey;
   module.attr("MAX_TABLES") = tbe::kMaxTables;
   module.def("rules", [] {
     py::list rules;

@@ -3,6 +3,8 @@
 #include <string>
 
 #include "core/rounding.h"
+#include "cpu/backend.h"
+#include "cpu/kernels.h"
 
 namespace tbe::cache {
 
@@ -18,16 +20,12 @@ struct Initializer {
 
   void fill(int64_t id, char* row) const {
     blank.copy(row, blank.size());
-    const uint64_t row_key = mix(key, id);
-    const float width = upper - lower;
-    with_type(dtype, [&](auto type) {
-      for (int32_t column = 0; column < dim; ++column) {
-        // The product is exact in a double, so a fused multiply-add gives the same bits.
-        const double unit = static_cast<double>(mix(row_key, column) >> 40) * 0x1p-24;
-        const auto value = from_float<decltype(type)>(static_cast<float>(lower + width * unit));
-        std::memcpy(row + column * sizeof value, &value, sizeof value);
-      }
-    });
+    fill_weights(id, row);
+  }
+
+  void fill_weights(int64_t id, char* weights) const {
+    cpu::isa_in_use().kernels->draw_weights({mix(key, id), dim, dtype, lower, upper - lower},
+                                            weights);
   }
 };
 

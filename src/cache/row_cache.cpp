@@ -8,8 +8,6 @@
 #include <iterator>
 #include <utility>
 
-#include "core/errors.h"
-
 namespace tbe::cache {
 namespace {
 
@@ -25,20 +23,13 @@ Slots dirty_among(const SlotPool& pool, const Slots& slots) {
   return dirty;
 }
 
-std::vector<int64_t> limits_of(const std::vector<PoolSpec>& pools) {
-  std::vector<int64_t> limits;
-  limits.reserve(pools.size());
-  for (const PoolSpec& pool : pools) limits.push_back(pool.limit);
-  return limits;
-}
-
 }  // namespace
 
 RowCache::RowCache(CacheSpec spec, std::shared_ptr<RowSource> source, Runtime& runtime)
-    : map_(std::move(spec.table_pools), limits_of(spec.pools)),
+    : RowSlots(std::move(spec.initializers)),
+      map_(std::move(spec.tables), spec.pools.size()),
       runtime_(runtime),
-      backing_(std::move(source), std::move(spec.initializers)) {
-  for (const int64_t rows : spec.table_rows) batch_.tables.emplace_back().rows = rows;
+      backing_(std::move(source), initializers_) {
   pools_.reserve(spec.pools.size());
   for (PoolSpec& pool : spec.pools) {
     pools_.emplace_back(std::move(pool), spec.evicts_by_frequency ? SlotPool::kMaxUses : 1);
@@ -47,12 +38,7 @@ RowCache::RowCache(CacheSpec spec, std::shared_ptr<RowSource> source, Runtime& r
 
 std::shared_ptr<Lease> RowCache::find(const Request& request) {
   backing_.check();
-  for (const int32_t table : request.feature_tables) {
-    require(static_cast<size_t>(table) < batch_.tables.size(), "there is no table ", table);
-  }
-  batch_.ids = {request.indices, request.offsets};
-  batch_.segments = segments_of_ids(batch_, request.feature_tables, request.batch_sizes);
-  auto lease = map_.find(batch_, request.bounds, runtime_);
+  auto lease = map_.find(request, runtime_);
   lease->number = ++leases_made_;
   lease->generation = generation_;
   return lease;
@@ -60,7 +46,7 @@ std::shared_ptr<Lease> RowCache::find(const Request& request) {
 
 std::shared_ptr<Lease> RowCache::acquire(const Request& request) {
   auto lease = find(request);
-  admit(lease, true);
+  bring_in(lease, request, true);
   const auto same = std::find_if(prefetches_.begin(), prefetches_.end(), [&](const auto& other) {
     return other->fingerprint == lease->fingerprint;
   });
@@ -74,23 +60,23 @@ void RowCache::prefetch(const Request& request) {
   if (prefetches_.size() == kMaxPrefetches) drop_prefetches(1);
   const auto lease = find(request);
   try {
-    admit(lease, false);
+    bring_in(lease, request, false);
   } catch (const CacheFull&) {
     return;  // the lookup will bring in what it needs
   }
   prefetches_.push_back(lease);
 }
 
-void RowCache::admit(const std::shared_ptr<Lease>& lease, bool may_drop_prefetches) {
+void RowCache::bring_in(const std::shared_ptr<Lease>& lease, const Request& request,
+                        bool may_drop_prefetches) {
   const auto is_gone = [](const auto& other) { return other.expired(); };
   leases_.erase(std::remove_if(leases_.begin(), leases_.end(), is_gone), leases_.end());
-  const auto has_misses = [](const Lease::Piece& piece) { return piece.has_misses; };
-  if (std::any_of(lease->pieces.begin(), lease->pieces.end(), has_misses)) {
-    std::vector<Keys> missing(pools_.size());
+  if (lease->misses > 0) {
+    std::vector<MissingRows> missing = map_.list_missing(*lease, request);
     std::vector<Eviction> evictions;
     try {
-      map_.list_missing(*lease, missing);
-      evictions = choose_victims(*lease, missing, may_drop_prefetches);
+      evictions =
+          choose_victims(*lease, count_by_pool(missing, pools_.size()), may_drop_prefetches);
     } catch (...) {
       map_.forget(missing);
       throw;
@@ -101,19 +87,18 @@ void RowCache::admit(const std::shared_ptr<Lease>& lease, bool may_drop_prefetch
 }
 
 std::vector<RowCache::Eviction> RowCache::choose_victims(const Lease& lease,
-                                                         const std::vector<Keys>& missing,
+                                                         const std::vector<int64_t>& incoming,
                                                          bool may_drop_prefetches) {
-  const auto incoming = [&](size_t pool) { return static_cast<int64_t>(missing[pool].size()); };
   const auto excess = [&](int32_t pool) {
-    return map_.rows_in(pool) + incoming(pool) - pools_[pool].spec().capacity;
+    return map_.rows_in(pool) + incoming[pool] - pools_[pool].spec().capacity;
   };
   std::vector<int32_t> crowded;
   for (int32_t pool = 0; pool < static_cast<int32_t>(pools_.size()); ++pool) {
-    if (incoming(pool) > 0 && excess(pool) > 0) crowded.push_back(pool);
+    if (incoming[pool] > 0 && excess(pool) > 0) crowded.push_back(pool);
   }
   if (crowded.empty()) return {};
 
-  const auto needed = [&](int32_t pool) { return pools_[pool].pinned() + incoming(pool); };
+  const auto needed = [&](int32_t pool) { return pools_[pool].pinned() + incoming[pool]; };
   const auto find_full_pool = [&] {
     pin_leased_rows();
     pin(lease);
@@ -138,13 +123,17 @@ std::vector<RowCache::Eviction> RowCache::choose_victims(const Lease& lease,
   return evictions;
 }
 
-void RowCache::replace_rows(const std::shared_ptr<Lease>& lease, std::vector<Keys> missing,
+void RowCache::replace_rows(const std::shared_ptr<Lease>& lease, std::vector<MissingRows> missing,
                             const std::vector<Eviction>& evictions) {
   for (const Eviction& eviction : evictions) {
     evict(eviction.pool, eviction.victims);
     stats_.evictions += static_cast<int64_t>(eviction.victims.size());
   }
-  std::vector<Slots> slots = map_.place(*lease, missing);
+  map_.place(*lease, missing);
+  std::vector<Slots> slots(pools_.size());
+  for (const MissingRows& rows : missing) {
+    slots[rows.pool].insert(slots[rows.pool].end(), rows.slots.begin(), rows.slots.end());
+  }
 
   // Reads go first: the caller waits for them, but not for the writes.
   for (int32_t pool = 0; pool < static_cast<int32_t>(pools_.size()); ++pool) {
@@ -152,7 +141,7 @@ void RowCache::replace_rows(const std::shared_ptr<Lease>& lease, std::vector<Key
     stats_.misses += static_cast<int64_t>(slots[pool].size());
     pools_[pool].start_loading(slots[pool]);
     const auto rows =
-        std::make_shared<Rows>(std::move(missing[pool]), pools_[pool].spec().row_bytes);
+        std::make_shared<Rows>(map_.keys_in(pool, slots[pool]), pools_[pool].spec().row_bytes);
     loads_.push_back({lease, pool, std::move(slots[pool]), rows, backing_.read(rows)});
   }
   for (const Eviction& eviction : evictions) {
@@ -228,11 +217,8 @@ std::shared_ptr<Rows> RowCache::read(int32_t table, const std::vector<int64_t>& 
   return rows;
 }
 
-void RowCache::write(int32_t table, const std::vector<int64_t>& ids, const char* packed) {
-  const auto rows = std::make_shared<Rows>(Keys{std::vector(ids.size(), table), ids},
-                                           pools_[map_.pool_of(table)].spec().row_bytes);
-  std::copy_n(packed, rows->bytes(), rows->row(0));
-  discard(table, ids);
+void RowCache::write(int32_t table, const std::shared_ptr<Rows>& rows) {
+  discard(table, rows->keys().ids);
   backing_.write(rows);
   backing_.wait();
 }
@@ -286,7 +272,16 @@ void RowCache::discard_all() {
 
 void RowCache::set_initializers(std::vector<Initializer> initializers) {
   wait();
-  backing_.set_initializers(std::move(initializers));
+  backing_.set_initializers(initializers);
+  RowSlots::set_initializers(std::move(initializers));
+}
+
+void RowCache::reset(int32_t table, const Slots& slots, const host::Team& /*team*/) {
+  const int32_t pool = map_.pool_of(table);
+  Rows rows(map_.keys_in(pool, slots), pools_[pool].spec().row_bytes);
+  for (size_t i = 0; i < rows.size(); ++i)
+    initializers_[table].fill(rows.keys().ids[i], rows.row(i));
+  pools_[pool].load(slots, rows);
 }
 
 void RowCache::cancel_leases() {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/errors.h"
 #include "host/checked_batch.h"
 
 namespace tbe::cache {
@@ -9,10 +10,16 @@ namespace {
 
 using host::IdIndex;
 
+constexpr int64_t kAhead = 32;  // ids whose buckets have been asked for
+constexpr int64_t kMissing = -2;
+
+// Maps [0, ...) to [..., -2], and back.
+constexpr int64_t flip(int64_t value) { return kMissing - value; }
+
 struct Findings {
   int64_t lookups = 0;
+  int64_t misses = 0;
   uint64_t fingerprint = 0;
-  bool has_misses = false;
   bool has_bad_index = false;
 };
 
@@ -26,6 +33,10 @@ std::vector<Lease::Piece> cut_into_pieces(const BatchView& batch,
       pieces.push_back({segment.table, table_pools[segment.table], id,
                         lesser(id + host::kLookupTaskItems, end)});
     }
+  }
+  const auto by_table = [](const auto& a, const auto& b) { return a.table < b.table; };
+  if (!std::is_sorted(pieces.begin(), pieces.end(), by_table)) {
+    std::stable_sort(pieces.begin(), pieces.end(), by_table);
   }
   return pieces;
 }
@@ -42,7 +53,6 @@ bool find_rows(const Table table, const Index* indices, int64_t count, int64_t* 
 }
 
 void replace_by_slots(const IdIndex& index, int64_t* rows, int64_t count, Findings& findings) {
-  constexpr int64_t kAhead = 32;
   Findings found = findings;
   for (int64_t i = 0; i < lesser(kAhead, count); ++i) index.prefetch(rows[i]);
   for (int64_t i = 0; i < count; ++i) {
@@ -50,24 +60,47 @@ void replace_by_slots(const IdIndex& index, int64_t* rows, int64_t count, Findin
     const int64_t id = rows[i];
     if (id == kNoRow) continue;
     const int32_t slot = index.find(id);
-    rows[i] = slot == IdIndex::kNone ? Lease::flip(id) : slot;
-    found.has_misses |= slot == IdIndex::kNone;
+    rows[i] = slot == IdIndex::kNone ? kMissing : slot;
+    found.misses += slot == IdIndex::kNone ? 1 : 0;
     found.fingerprint += IdIndex::hash(id);
     ++found.lookups;
   }
   findings = found;
 }
 
+// Numbers the distinct missing ids. For now the index and the lease both have that number, flipped.
+template <class Index>
+void number_missing(const Table table, const Index* ids, int64_t* slots, IdIndex& index,
+                    MissingRows& missing) {
+  for (const Lease::Piece& piece : missing.pieces) {
+    for (int64_t i = piece.begin; piece.misses > 0 && i < piece.end; ++i) {
+      const int64_t later = lesser(i + kAhead, piece.end - 1);
+      if (slots[later] == kMissing) index.prefetch(ids[later]);
+      if (slots[i] != kMissing) continue;
+      const int64_t id = table.repaired(ids[i]);
+      int32_t number = index.find(id);
+      if (number == IdIndex::kNone) {
+        number = static_cast<int32_t>(flip(static_cast<int64_t>(missing.ids.size())));
+        missing.ids.push_back(id);
+        index.insert(id, number);
+      }
+      slots[i] = number;
+    }
+  }
+}
+
 }  // namespace
 
-// Reserved in full, so that taking and releasing slots cannot fail. Untouched pages cost nothing.
-SlotMap::SlotMap(std::vector<int32_t> table_pools, const std::vector<int64_t>& limits)
-    : table_pools_(std::move(table_pools)), indexes_(table_pools_.size()), pools_(limits.size()) {
-  for (size_t pool = 0; pool < limits.size(); ++pool) {
-    pools_[pool].tables.reserve(limits[pool]);
-    pools_[pool].ids.reserve(limits[pool]);
-    pools_[pool].free.reserve(limits[pool]);
-  }
+std::vector<int64_t> count_by_pool(const std::vector<MissingRows>& missing, size_t pools) {
+  std::vector<int64_t> counts(pools);
+  for (const MissingRows& rows : missing)
+    counts[rows.pool] += static_cast<int64_t>(rows.ids.size());
+  return counts;
+}
+
+SlotMap::SlotMap(TablePools tables, size_t pools)
+    : table_pools_(std::move(tables.pools)), indexes_(table_pools_.size()), pools_(pools) {
+  for (const int64_t rows : tables.rows) batch_.tables.emplace_back().rows = rows;
 }
 
 Keys SlotMap::keys_in(int32_t pool, const Slots& slots) const {
@@ -87,17 +120,21 @@ Slots SlotMap::find(int32_t table, const std::vector<int64_t>& ids) const {
   return slots;
 }
 
-std::shared_ptr<Lease> SlotMap::find(const Batch& batch, BoundsMode bounds,
-                                     Runtime& runtime) const {
+std::shared_ptr<Lease> SlotMap::find(const Request& request, Runtime& runtime) {
+  for (const int32_t table : request.feature_tables) {
+    require(static_cast<size_t>(table) < batch_.tables.size(), "there is no table ", table);
+  }
+  batch_.ids = {request.indices, request.offsets};
+  batch_.segments = segments_of_ids(batch_, request.feature_tables, request.batch_sizes);
   host::Scratch repaired_offsets;
-  const host::CheckedBatch checked(batch, repaired_offsets);
+  const host::CheckedBatch checked(batch_, repaired_offsets);
   auto lease = std::make_shared<Lease>();
-  lease->size = batch.ids.indices.size;
+  lease->size = request.indices.size;
   lease->indices.reset(new int64_t[lease->size]);  // NOLINT(modernize-make-unique): it would zero
   lease->team = checked.team(runtime);
   int64_t* results = lease->indices.get();
   std::fill(results, results + checked.offsets[0], kNoRow);
-  std::fill(results + checked.offsets[batch.ids.bags()], results + lease->size, kNoRow);
+  std::fill(results + checked.offsets[batch_.ids.bags()], results + lease->size, kNoRow);
 
   std::vector<Lease::Piece> pieces = cut_into_pieces(checked, table_pools_);
   std::vector<Findings> findings(pieces.size());
@@ -105,8 +142,8 @@ std::shared_ptr<Lease> SlotMap::find(const Batch& batch, BoundsMode bounds,
     const Lease::Piece& piece = pieces[task];
     const int64_t count = piece.end - piece.begin;
     int64_t* rows = results + piece.begin;
-    findings[task].has_bad_index = batch.ids.indices.visit([&](const auto* indices) {
-      return find_rows(batch.tables[piece.table], indices + piece.begin, count, rows);
+    findings[task].has_bad_index = request.indices.visit([&](const auto* indices) {
+      return find_rows(batch_.tables[piece.table], indices + piece.begin, count, rows);
     });
     if (piece.pool != kNotCached)
       replace_by_slots(indexes_[piece.table], rows, count, findings[task]);
@@ -116,67 +153,90 @@ std::shared_ptr<Lease> SlotMap::find(const Batch& batch, BoundsMode bounds,
   for (size_t task = 0; task < pieces.size(); ++task) {
     has_faults |= findings[task].has_bad_index;
     lease->lookups += findings[task].lookups;
+    lease->misses += pieces[task].misses = findings[task].misses;
     lease->fingerprint += findings[task].fingerprint;
-    pieces[task].has_misses = findings[task].has_misses;
     if (pieces[task].pool != kNotCached) lease->pieces.push_back(pieces[task]);
   }
-  if (has_faults) lease->faults = checked.find_faults(bounds);
+  if (has_faults) lease->faults = checked.find_faults(request.bounds);
   return lease;
 }
 
-// Gives each distinct missing row a number within its pool. For now the index and the lease both
-// have that number, flipped.
-void SlotMap::list_missing(Lease& lease, std::vector<Keys>& missing) {
-  for (const Lease::Piece& piece : lease.pieces) {
-    if (!piece.has_misses) continue;
-    IdIndex& index = indexes_[piece.table];
-    Keys& keys = missing[piece.pool];
-    for (int64_t i = piece.begin; i < piece.end; ++i) {
-      if (lease.indices[i] >= kNoRow) continue;
-      const int64_t id = Lease::flip(lease.indices[i]);
-      int32_t number = index.find(id);
-      if (number == IdIndex::kNone) {
-        number = static_cast<int32_t>(Lease::flip(static_cast<int64_t>(keys.size())));
-        keys.add(piece.table, id);
-        index.insert(id, number);
+// All memory is reserved first, so that nothing can fail once the indexes have begun to change.
+std::vector<MissingRows> SlotMap::list_missing(Lease& lease, const Request& request) {
+  std::vector<MissingRows> missing;
+  std::vector<int64_t> most(pools_.size());
+  for (const Lease::Pieces& pieces : lease.by_table()) {
+    int64_t misses = 0;
+    for (const Lease::Piece& piece : pieces) misses += piece.misses;
+    if (misses == 0) continue;
+    missing.push_back({pieces, pieces.table(), pool_of(pieces.table()), {}, {}});
+    missing.back().ids.reserve(misses);
+    missing.back().slots.reserve(misses);
+    indexes_[pieces.table()].reserve(misses);
+    most[missing.back().pool] += misses;
+  }
+  for (size_t pool = 0; pool < pools_.size(); ++pool) pools_[pool].reserve(most[pool]);
+
+  lease.team.for_each(static_cast<int64_t>(missing.size()), [&](int64_t task, int /*worker*/) {
+    MissingRows rows = std::move(missing[task]);  // away from the cache lines of other threads
+    request.indices.visit([&](const auto* ids) {
+      number_missing(batch_.tables[rows.table], ids, lease.indices.get(), indexes_[rows.table],
+                     rows);
+    });
+    missing[task] = std::move(rows);
+  });
+  return missing;
+}
+
+void SlotMap::forget(const std::vector<MissingRows>& missing) {
+  for (const MissingRows& rows : missing) {
+    for (const int64_t id : rows.ids) indexes_[rows.table].erase(id);
+  }
+}
+
+void SlotMap::place(Lease& lease, std::vector<MissingRows>& missing) {
+  for (MissingRows& rows : missing) {
+    for (const int64_t id : rows.ids) rows.slots.push_back(pools_[rows.pool].take(rows.table, id));
+  }
+  lease.team.for_each(static_cast<int64_t>(missing.size()), [&](int64_t task, int /*worker*/) {
+    const MissingRows& rows = missing[task];
+    IdIndex& index = indexes_[rows.table];
+    for (size_t i = 0; i < rows.ids.size(); ++i) {
+      index.prefetch(rows.ids[lesser<size_t>(i + kAhead, rows.ids.size() - 1)]);
+      index.assign(rows.ids[i], rows.slots[i]);
+    }
+    for (const Lease::Piece& piece : rows.pieces) {
+      for (int64_t i = piece.begin; piece.misses > 0 && i < piece.end; ++i) {
+        int64_t& slot = lease.indices[i];
+        if (slot < kNoRow) slot = rows.slots[flip(slot)];
       }
-      lease.indices[i] = number;
     }
-  }
+  });
 }
 
-void SlotMap::forget(const std::vector<Keys>& missing) {
-  for (const Keys& keys : missing) {
-    for (size_t i = 0; i < keys.ids.size(); ++i) {
-      IdIndex& index = indexes_[keys.tables[i]];
-      if (index.find(keys.ids[i]) != IdIndex::kNone) index.erase(keys.ids[i]);
-    }
-  }
+int32_t SlotMap::insert(int32_t table, int64_t id) {
+  Pool& pool = pools_[pool_of(table)];
+  pool.reserve(1);
+  indexes_[table].reserve(1);
+  const int32_t slot = pool.take(table, id);
+  indexes_[table].insert(id, slot);
+  return slot;
 }
 
-std::vector<Slots> SlotMap::place(Lease& lease, const std::vector<Keys>& missing) {
-  std::vector<Slots> slots(pools_.size());
-  for (size_t pool = 0; pool < pools_.size(); ++pool) {
-    const Keys& keys = missing[pool];
-    for (size_t i = 0; i < keys.size(); ++i) {
-      slots[pool].push_back(pools_[pool].take(keys.tables[i], keys.ids[i]));
-      indexes_[keys.tables[i]].assign(keys.ids[i], slots[pool].back());
-    }
-  }
-  for (const Lease::Piece& piece : lease.pieces) {
-    for (int64_t i = piece.begin; piece.has_misses && i < piece.end; ++i) {
-      int64_t& slot = lease.indices[i];
-      if (slot < kNoRow) slot = slots[piece.pool][Lease::flip(slot)];
-    }
-  }
-  return slots;
+// Untouched pages cost nothing, so `free` is ready for every slot.
+void SlotMap::Pool::reserve(int64_t more) {
+  const auto needed = static_cast<size_t>(rows() + more);
+  if (needed <= free.capacity()) return;
+  tables.reserve(2 * needed);
+  ids.reserve(2 * needed);
+  free.reserve(2 * needed);
 }
 
 int32_t SlotMap::Pool::take(int32_t table, int64_t id) {
   if (free.empty()) {
-    free.push_back(static_cast<int32_t>(ids.size()));
-    tables.emplace_back();
-    ids.emplace_back();
+    tables.push_back(table);
+    ids.push_back(id);
+    return static_cast<int32_t>(ids.size() - 1);
   }
   const int32_t slot = free.back();
   free.pop_back();
@@ -186,23 +246,19 @@ int32_t SlotMap::Pool::take(int32_t table, int64_t id) {
 }
 
 void SlotMap::erase(int32_t pool, const Slots& slots) {
-  constexpr size_t kAhead = 16;
   auto& [tables, ids, free] = pools_[pool];
   for (size_t i = 0; i < slots.size(); ++i) {
-    const int32_t later = slots[lesser(i + kAhead, slots.size() - 1)];
+    const int32_t later = slots[lesser<size_t>(i + kAhead, slots.size() - 1)];
     indexes_[tables[later]].prefetch(ids[later]);
     indexes_[tables[slots[i]]].erase(ids[slots[i]]);
+    tables[slots[i]] = kNoTable;
     free.push_back(slots[i]);
   }
 }
 
 void SlotMap::clear() {
   indexes_ = std::vector<IdIndex>(indexes_.size());
-  for (auto& [tables, ids, free] : pools_) {
-    tables.clear();
-    ids.clear();
-    free.clear();
-  }
+  pools_ = std::vector<Pool>(pools_.size());
 }
 
 }  // namespace tbe::cache

@@ -14,6 +14,8 @@ SlotPool::SlotPool(PoolSpec spec, uint8_t max_uses)
   marks_.reserve(spec_.limit);
   pins_in_use_.reserve(pins_.size());
   host::prefer_huge_pages(marks_.data(), marks_.capacity());
+  usage_.reserve(spec_.has_usage ? spec_.limit : 0);
+  host::prefer_huge_pages(usage_.data(), usage_.capacity() * sizeof(Usage));
 }
 
 void SlotPool::start_loading(const Slots& slots) {
@@ -21,6 +23,7 @@ void SlotPool::start_loading(const Slots& slots) {
     if (slot >= marks_.size()) marks_.resize(slot + 1);
     marks_[slot] = kOccupied | kLoading;
   }
+  if (spec_.has_usage) usage_.resize(marks_.size());
 }
 
 void SlotPool::load(const Slots& slots, const Rows& rows) {
@@ -28,7 +31,8 @@ void SlotPool::load(const Slots& slots, const Rows& rows) {
     spec_.memory.copy({SlotCopy::Direction::kIntoSlots, columns, slots,
                        static_cast<char*>(const_cast<void*>(source)), row_bytes});
   };
-  copy_in(spec_.memory.columns, rows.row(0), rows.row_bytes());
+  if (has_columns()) copy_in(spec_.memory.columns, rows.row(0), rows.row_bytes());
+  for (size_t i = 0; spec_.has_usage && i < slots.size(); ++i) usage_[slots[i]] = usage_of(rows, i);
   if (spec_.memory.ids != nullptr) {
     const Column ids = {reinterpret_cast<char*>(spec_.memory.ids), sizeof(int64_t), 0};
     copy_in({{ids}}, rows.keys().ids.data(), sizeof(int64_t));
@@ -69,8 +73,12 @@ Slots SlotPool::dirty_slots() const {
 std::shared_ptr<Rows> SlotPool::save(const Slots& slots, Keys keys) const {
   auto rows = std::make_shared<Rows>(std::move(keys), spec_.row_bytes);
   std::fill_n(rows->row(0), rows->bytes(), 0);
-  spec_.memory.copy({SlotCopy::Direction::kOutOfSlots, spec_.memory.columns, slots, rows->row(0),
-                     spec_.row_bytes});
+  if (has_columns()) {
+    spec_.memory.copy({SlotCopy::Direction::kOutOfSlots, spec_.memory.columns, slots, rows->row(0),
+                       spec_.row_bytes});
+  }
+  for (size_t i = 0; spec_.has_usage && i < slots.size(); ++i)
+    set_usage(*rows, i, usage_[slots[i]]);
   return rows;
 }
 

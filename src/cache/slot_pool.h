@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "cache/slot_map.h"
+#include "cache/usage.h"
 #include "core/slot_copy.h"
 
 namespace tbe::cache {
@@ -21,6 +22,7 @@ struct PoolSpec {
   int64_t limit;     // slots that there are; those beyond the capacity serve pinned rows only
   size_t row_bytes;
   SlotMemory memory;
+  bool has_usage = false;  // whether a packed row ends with one
 };
 
 // The slots for rows of one size: which are dirty or pinned, and which to evict next.
@@ -36,6 +38,7 @@ class TBE_EXPORT SlotPool {
   [[nodiscard]] const PoolSpec& spec() const { return spec_; }
   [[nodiscard]] bool is_dirty(int64_t slot) const { return (marks_[slot] & kDirty) != 0; }
   [[nodiscard]] bool is_loading(int64_t slot) const { return (marks_[slot] & kLoading) != 0; }
+  [[nodiscard]] Usage* usage() { return usage_.data(); }
 
   // The slots are loading until load() fills them.
   void start_loading(const Slots& slots);
@@ -61,11 +64,14 @@ class TBE_EXPORT SlotPool {
  private:
   enum Mark : uint8_t { kUses = kMaxUses, kOccupied = 0x10, kLoading = 0x20, kDirty = 0x40 };
 
+  // A counter is nothing but its usage.
+  [[nodiscard]] bool has_columns() const { return !spec_.memory.columns.columns.empty(); }
   bool try_pin(int64_t slot);
 
   PoolSpec spec_;
   uint8_t max_uses_;
   std::vector<uint8_t> marks_;  // by slot, up to the highest ever occupied
+  std::vector<Usage> usage_;    // likewise, if the rows have any
   size_t hand_ = 0;
   std::vector<uint64_t> pins_;        // a bit per slot
   std::vector<int32_t> pins_in_use_;  // the words that are not zero

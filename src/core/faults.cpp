@@ -18,7 +18,7 @@ std::string describe(const Fault& fault) {
     return concatenate("offset ", fault.value, " is outside the valid range: a batch without bags ",
                        "has the offsets [0] and no indices, and this one has ", fault.low);
   }
-  const int64_t value = fault.value == kMinusOneAsBadIndex ? -1 : fault.value;
+  const int64_t value = fault.value == kMinusOneKey ? -1 : fault.value;
   return concatenate(fault.is_offset ? "offset " : "index ", value, " at position ", fault.position,
                      " (feature ", fault.feature, ", table ", fault.table,
                      ") is outside the valid range [", fault.low, ", ", fault.high,

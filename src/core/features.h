@@ -13,8 +13,9 @@ struct FeatureIds {
   IntArray ids;
   IntArray own_offsets;  // empty if all bags are equally long
   int64_t bags;
-  int64_t length;   // of each bag, if it has no offsets
-  int64_t padding;  // negative if it has none
+  int64_t length;  // of each bag, if it has no offsets
+  int64_t padding;
+  bool has_padding;
   bool is_mean;
 
   int64_t first_id;  // in the batch
@@ -23,8 +24,8 @@ struct FeatureIds {
   float* weights;  // null unless some feature of the batch is a mean
 
   [[nodiscard]] TBE_INLINE int64_t index_of(int64_t id) const {
-    if (id == kPaddingIndex) return kMinusOneAsBadIndex;
-    return id == padding && padding >= 0 ? kPaddingIndex : id;
+    if (has_padding && id == padding) return kPaddingIndex;
+    return id == kPaddingIndex ? kMinusOneKey : id;
   }
 
   // Where a bag starts among the feature's ids. It takes 0 to `bags`.

@@ -5,11 +5,15 @@
 
 namespace tbe {
 
+constexpr uint64_t kMixIncrement = 0x9e3779b97f4a7c15ULL;
+constexpr uint64_t kMixFirstFactor = 0xbf58476d1ce4e5b9ULL;
+constexpr uint64_t kMixSecondFactor = 0x94d049bb133111ebULL;
+
 // Folds `value` into `key`, with the finaliser of SplitMix64.
 TBE_INLINE uint64_t mix(uint64_t key, uint64_t value) {
-  uint64_t bits = key + (value + 1) * 0x9e3779b97f4a7c15ULL;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ULL;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebULL;
+  uint64_t bits = key + (value + 1) * kMixIncrement;
+  bits = (bits ^ (bits >> 30)) * kMixFirstFactor;
+  bits = (bits ^ (bits >> 27)) * kMixSecondFactor;
   return bits ^ (bits >> 31);
 }
 

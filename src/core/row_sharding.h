@@ -1,6 +1,7 @@
 // Which of a table's row-wise shards holds an id.
 #pragma once
 
+#include "core/rounding.h"
 #include "core/table.h"
 
 namespace tbe {
@@ -9,15 +10,19 @@ struct RowSharding {
   int32_t shards;
   bool is_hashed;  // otherwise each shard has an equal block of consecutive rows
 
+  // Each shard has a range of these values, and no two ids have the same. Sharded directories
+  // depend on this formula: docs/formats.md states it.
+  static TBE_INLINE uint64_t hash(int64_t id) {
+    auto bits = static_cast<uint64_t>(id);
+    bits = (bits ^ (bits >> 30)) * kMixFirstFactor;
+    return (bits ^ (bits >> 27)) * kMixSecondFactor;
+  }
+
   // `row` is a row of the table, or kNoRow, which goes to the first shard.
   [[nodiscard]] TBE_INLINE int32_t shard_of(const Table& table, int64_t row) const {
     if (row == kNoRow) return 0;
     if (!is_hashed) return static_cast<int32_t>(row / rows_per_block(table));
-    // Sharded directories depend on this formula: docs/formats.md states it.
-    auto bits = static_cast<uint64_t>(row);
-    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ULL;
-    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebULL;
-    return static_cast<int32_t>(((bits >> 32) * shards) >> 32);
+    return static_cast<int32_t>(((hash(row) >> 32) * shards) >> 32);
   }
 
   // What its shard calls that row.

@@ -7,9 +7,14 @@ namespace tbe {
 
 constexpr int kMaxStates = 2;
 constexpr int64_t kPaddingIndex = -1;
-// Where -1 is not padding, this takes its place: it is bad in every table, and is reported as -1.
-constexpr int64_t kMinusOneAsBadIndex = INT64_MIN + 3;
 constexpr int64_t kNoRow = -1;
+
+// Where -1 is not padding, this arbitrary number takes its place. In a hashed table the two share a
+// row, which is stored under this key. In any other it is bad, and is reported as -1.
+constexpr int64_t kMinusOneKey = -0x3c6ef372fe94f82b;
+
+// The `rows` of a hashed table. Read as unsigned, it is above every index but the padding.
+constexpr int64_t kHashed = -1;
 
 // One quantity (the weights, or one state) of all rows of a table.
 struct RowArray {

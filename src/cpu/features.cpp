@@ -12,7 +12,7 @@ constexpr int64_t kItemsPerThread = 1 << 15;  // for fewer, a thread costs more 
 void pack(const FeatureIds feature) {
   feature.ids.visit([&](const auto* ids) {
     // Most features have no padding, and a plain copy is vectorised.
-    if (feature.padding < 0) {
+    if (!feature.has_padding) {
       int64_t all_bits = 0;
       for (int64_t i = 0; i < feature.ids.size; ++i) {
         feature.indices[i] = ids[i];

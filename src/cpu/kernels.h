@@ -92,6 +92,15 @@ struct SparseTarget {
   SparseGradient first;
 };
 
+// A new row of a stored table: column c is uniform from `lower` on, by the bits of mix(key, c).
+struct FirstWeights {
+  uint64_t key;
+  int dim;
+  DType dtype;
+  float lower;
+  float width;
+};
+
 struct Kernels {
   void (*pool)(const PoolTask& task);
   void (*dot)(const DotTask& task);
@@ -100,6 +109,7 @@ struct Kernels {
                       float* sum);
   void (*update_rows)(const Span& span, const UpdateOptions& options, const DecayFactors& decay);
   void (*write_gradients)(const Span& span, const SparseTarget& target);
+  void (*draw_weights)(const FirstWeights& row, void* weights);
 };
 
 }  // namespace tbe::cpu

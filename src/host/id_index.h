@@ -10,20 +10,43 @@
 
 namespace tbe::host {
 
-class IdIndex {
+// Threads fill neighbouring indexes, so each has a cache line of its own.
+class alignas(kCacheLine) IdIndex {
  public:
   static constexpr int32_t kNone = -1;
 
   IdIndex() { allocate(kFirstBits); }
 
+  // Every bit of the id reaches the high bits, which choose the bucket. They must not be those that
+  // choose a shard, or a rank would use only a part of its buckets.
   static uint64_t hash(int64_t id) {
-    const auto bits = static_cast<uint64_t>(id);
-    return (bits ^ (bits >> 32)) * 0x9e3779b97f4a7c15ULL;
+    auto bits = static_cast<uint64_t>(id);
+    bits = (bits ^ (bits >> 32)) * 0xff51afd7ed558ccdULL;
+    return (bits ^ (bits >> 32)) * 0xc4ceb9fe1a85ec53ULL;
+  }
+
+  [[nodiscard]] size_t size() const { return size_; }
+
+  // So many more ids can then be inserted without an allocation.
+  void reserve(size_t more) {
+    int bits = 64 - shift_;
+    while (size_ + more > kMeanEntries << bits) ++bits;
+    if (bits > 64 - shift_) grow(bits);
+  }
+
+  // Calls body(id, value) for each id, in no promised order.
+  template <class Body>
+  void for_each(Body&& body) const {
+    for (const Bucket* bucket = buckets_; bucket <= buckets_ + mask_; ++bucket) {
+      for (int entry = 0; entry < kEntries; ++entry) {
+        if (bucket->ids[entry] != kEmpty) body(bucket->ids[entry], bucket->successors[entry] - 1);
+      }
+    }
   }
 
   void prefetch(int64_t id) const { host::prefetch(buckets_ + home(id)); }
 
-  // Ids must not be negative, here and below.
+  // No id may be -1, here and below.
   [[nodiscard]] int32_t find(int64_t id) const {
     for (size_t at = home(id), left = mask_;; at = (at + 1) & mask_, --left) {
       const Bucket& bucket = buckets_[at];
@@ -38,7 +61,7 @@ class IdIndex {
 
   // The id must be new, and the value neither kNone nor the greatest int32.
   void insert(int64_t id, int32_t value) {
-    if (size_ >= kMeanEntries * (mask_ + 1)) grow();
+    if (size_ >= kMeanEntries * (mask_ + 1)) reserve(1);
     place(id, value + 1);
     ++size_;
   }
@@ -98,16 +121,11 @@ class IdIndex {
     }
   }
 
-  void grow() {
+  void grow(int bits) {
     IdIndex larger;
-    larger.allocate(64 - shift_ + 1);
+    larger.allocate(bits);
     larger.size_ = size_;
-    for (const Bucket* bucket = buckets_; bucket <= buckets_ + mask_; ++bucket) {
-      for (int entry = 0; entry < kEntries; ++entry) {
-        if (bucket->ids[entry] != kEmpty)
-          larger.place(bucket->ids[entry], bucket->successors[entry]);
-      }
-    }
+    for_each([&](int64_t id, int32_t value) { larger.place(id, value + 1); });
     *this = std::move(larger);
   }
 

@@ -98,6 +98,34 @@ void* acquire_block(size_t bytes) { return BlockPool::instance().acquire(bytes);
 
 void release_block(void* block) { BlockPool::instance().release(block); }
 
+// The system does not count pages that cannot be written against its limit.
+ReservedMemory::ReservedMemory(size_t bytes)
+    : size_(bytes),
+      mapped_bytes_(round_up(bytes, kHugePageBytes) + kHugePageBytes),
+      mapping_(static_cast<char*>(mmap(nullptr, mapped_bytes_, PROT_READ,
+                                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {
+  if (mapping_ == MAP_FAILED) {
+    throw std::runtime_error(concatenate(
+        "cannot reserve addresses for ", bytes,
+        " bytes of rows; the process has too many tables in memory, or a limit such as ulimit -v"));
+  }
+  const auto address = reinterpret_cast<uintptr_t>(mapping_);
+  data_ = mapping_ + (round_up(address, kHugePageBytes) - address);
+  // The first part keeps small pages, so that a small table stays small.
+  if (bytes > kHugePageBytes) prefer_huge_pages(data_ + kHugePageBytes, bytes - kHugePageBytes);
+}
+
+ReservedMemory::~ReservedMemory() { munmap(mapping_, mapped_bytes_); }
+
+void ReservedMemory::grow_to(size_t bytes) {
+  if (bytes <= usable_bytes_) return;
+  const size_t usable = round_up(bytes, kHugePageBytes);
+  if (mprotect(data_ + usable_bytes_, usable - usable_bytes_, PROT_READ | PROT_WRITE) != 0) {
+    throw std::runtime_error(concatenate("cannot allocate ", bytes, " bytes"));
+  }
+  usable_bytes_ = usable;
+}
+
 void Scratch::Free::operator()(void* memory) const { std::free(memory); }
 
 void Scratch::grow(size_t bytes) {

@@ -22,6 +22,29 @@ TBE_EXPORT void trim_heap();
 TBE_EXPORT void* acquire_block(size_t bytes);
 TBE_EXPORT void release_block(void* block);
 
+// A range of addresses whose first part can be used, and starts as zeros. It grows in place, so
+// pointers into it stay valid. The rest reads as zeros, and takes no memory.
+class TBE_EXPORT ReservedMemory {
+ public:
+  explicit ReservedMemory(size_t bytes);
+  ReservedMemory(const ReservedMemory&) = delete;
+  ReservedMemory& operator=(const ReservedMemory&) = delete;
+  ~ReservedMemory();
+
+  [[nodiscard]] char* data() const { return data_; }
+  [[nodiscard]] size_t size() const { return size_; }
+
+  // Makes at least the first so many bytes writable.
+  void grow_to(size_t bytes);
+
+ private:
+  size_t size_;
+  size_t mapped_bytes_;
+  char* mapping_;
+  char* data_;
+  size_t usable_bytes_ = 0;
+};
+
 // Uninitialised memory that only grows, for reuse between steps.
 class TBE_EXPORT Scratch {
  public:

@@ -23,7 +23,7 @@ class IdBatch {
     require(features >= 1, "feature_rows needs at least one entry");
     std::vector<int32_t> feature_tables;
     for (const int64_t rows : feature_rows) {
-      require(rows >= 0, "feature_rows has ", rows, "; it cannot be negative");
+      require(rows >= 0 || rows == kHashed, "feature_rows has ", rows, "; it cannot be below -1");
       feature_tables.push_back(static_cast<int32_t>(batch.tables.size()));
       batch.tables.emplace_back().rows = rows;
     }
@@ -68,7 +68,8 @@ std::vector<Tensor> bucketize(const Tensor& features, const Tensor& indices, con
   const bool ids_are_64_bit = id_type == ScalarType::Long;
   std::vector<int64_t> feature_rows;
   for (const Feature& feature : rows) {
-    require(ids_are_64_bit || (id_type == ScalarType::Int && feature.rows <= INT32_MAX),
+    require(ids_are_64_bit ||
+                (id_type == ScalarType::Int && 0 <= feature.rows && feature.rows <= INT32_MAX),
             "ids of type ", to_text(id_type), " cannot number ", feature.rows, " rows");
     feature_rows.push_back(feature.rows);
   }
@@ -107,6 +108,7 @@ std::vector<Tensor> bucketize(const Tensor& features, const Tensor& indices, con
 // The flags of a feature, as _ops/features.py has them.
 constexpr int64_t kIsMean = 1;
 constexpr int64_t kHasOffsets = 2;
+constexpr int64_t kHasPadding = 4;
 
 // `tensors` has each feature's ids, of any shape, followed by its offsets if it has any. Returns
 // the batch's indices, its offsets, and its per-sample weights, which are empty without a mean.
@@ -139,6 +141,7 @@ std::tuple<Tensor, Tensor, Tensor> pack_features(const std::vector<Tensor>& tens
     feature.ids = next();
     feature.bags = bags[index];
     feature.padding = padding[index];
+    feature.has_padding = (flags[index] & kHasPadding) != 0;
     feature.is_mean = (flags[index] & kIsMean) != 0;
     const bool has_offsets = (flags[index] & kHasOffsets) != 0;
     if (has_offsets) feature.own_offsets = next();

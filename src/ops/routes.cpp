@@ -26,7 +26,9 @@ Bucketing bucketing_of(const HostRows<Feature>& features) {
   for (const Feature& feature : features) {
     require(1 <= feature.shards && feature.shards <= kMaxShards, "a feature has ", feature.shards,
             " shards; allowed are 1 to ", kMaxShards);
-    require(feature.rows >= 1 && 1 <= feature.dim && feature.dim <= kMaxDim &&
+    const bool takes_any_id =
+        feature.rows == kHashed && feature.is_hashed != 0 && feature.replica == kNotReplicated;
+    require((feature.rows >= 1 || takes_any_id) && 1 <= feature.dim && feature.dim <= kMaxDim &&
                 0 <= feature.pooling && feature.pooling <= 2 && kNotReplicated <= feature.replica &&
                 feature.replica < features.size() &&
                 (feature.replica == kNotReplicated || feature.rows <= kMaxRows),

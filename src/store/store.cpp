@@ -25,6 +25,7 @@ void Store::copy_rows_from(Store& source, const std::vector<size_t>& row_bytes) 
   constexpr size_t kBytesAtOnce = size_t{16} << 20;
   for (size_t index = 0; index < row_bytes.size(); ++index) {
     const auto table = static_cast<int32_t>(index);
+    if (row_bytes[table] == 0) continue;
     const size_t limit = divide_up(kBytesAtOnce, row_bytes[table]);
     uint64_t cursor = 0;
     for (std::vector<int64_t> ids; !(ids = source.list(table, cursor, limit)).empty();) {

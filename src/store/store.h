@@ -57,7 +57,7 @@ class TBE_EXPORT Store : public RowSource {
   virtual std::vector<int64_t> list(int32_t table, uint64_t& cursor, size_t limit) = 0;
 
   // Fills an empty store with the rows of `source`, which has no uncommitted changes. Table t has
-  // rows of row_bytes[t].
+  // rows of row_bytes[t], or none if that is 0.
   virtual void copy_rows_from(Store& source, const std::vector<size_t>& row_bytes);
 
   // An empty store whose commits count among this one's. There may be one at a time.
@@ -89,8 +89,6 @@ class TBE_EXPORT Store : public RowSource {
  protected:
   std::shared_ptr<Horizons> horizons_ = std::make_shared<Horizons>();
 };
-
-TBE_EXPORT std::unique_ptr<Store> make_memory_store();
 
 enum class Access : uint8_t {
   kReadWrite,  // makes the directory if it is missing; one user at a time

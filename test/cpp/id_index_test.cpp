@@ -15,8 +15,7 @@ TEST(IdIndex, AgreesWithAMapThroughInsertsAndErasures) {
     std::vector<int64_t> ids = {0, std::numeric_limits<int64_t>::max() - 1};
     IdIndex index;
     std::map<int64_t, int32_t> expected;
-    while (static_cast<int>(ids.size()) < distinct)
-      ids.push_back(static_cast<int64_t>(random() >> 1));
+    while (static_cast<int>(ids.size()) < distinct) ids.push_back(static_cast<int64_t>(random()));
     for (int32_t round = 0; round < 100'000; ++round) {
       int64_t& id = ids[random() % ids.size()];
       const auto known = expected.find(id);
@@ -30,7 +29,7 @@ TEST(IdIndex, AgreesWithAMapThroughInsertsAndErasures) {
         index.erase(id);
         expected.erase(known);
         ASSERT_EQ(index.find(id), IdIndex::kNone);
-        id = static_cast<int64_t>(random() >> 1);
+        id = static_cast<int64_t>(random());
       }
     }
   }

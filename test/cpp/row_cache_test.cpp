@@ -10,12 +10,20 @@
 #include <thread>
 
 #include "backends.h"
+#include "cache/memory_store.h"
 #include "thread_runtime.h"
 
 namespace tbe::cache {
 namespace {
 
 using namespace store;
+
+constexpr int64_t kRows = std::numeric_limits<int64_t>::max();
+
+std::unique_ptr<Store> make_memory_store() {
+  const MemoryPoolSpec pool = {100'000, sizeof(float), {{{nullptr, sizeof(float), 0}}}, false};
+  return std::make_unique<MemoryStore>(TablePools{{kRows, kRows}, {0, 0}}, std::vector{pool});
+}
 
 // Ids for two tables, half each, as one bag per table.
 struct Bags {
@@ -65,9 +73,7 @@ class Counters {
     const auto copy = [this](const SlotCopy& rows) {
       backend_for_cpu_tensors().copy_slots(rows, runtime_);
     };
-    constexpr int64_t kRows = std::numeric_limits<int64_t>::max();
-    return {{kRows, kRows},
-            {0, 0},
+    return {{{kRows, kRows}, {0, 0}},
             {{capacity, limit, sizeof(float), {columns, nullptr, copy}}},
             capacity % 2 == 1,
             {zero, zero}};

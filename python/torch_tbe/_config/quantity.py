@@ -26,7 +26,7 @@ class Quantity:
         return 1 if self.per_row else spec.dim
 
     def shape(self, spec: TableSpec) -> tuple[int, ...]:
-        return (spec.rows,) if self.per_row else (spec.rows, spec.dim)
+        return (spec.most_rows,) if self.per_row else (spec.most_rows, spec.dim)
 
     def split(self, specs: Sequence[TableSpec]) -> SplitState:
         return split([s.rows * self.width(s) for s in specs], [s.location for s in specs])
@@ -50,6 +50,10 @@ class Quantity:
 
 # The step of each row's last update, or 0. Only tables under global weight decay have it.
 PREV_ITER = Quantity("prev_iter", torch.int64, per_row=True, torch_name="prev_iter")
+
+# What ends a hashed table's row. The host keeps them, and no kernel sees them: src/cache/usage.h.
+COUNT = Quantity("count", torch.int64, per_row=True)
+STAMP = Quantity("stamp", torch.int64, per_row=True)
 
 
 def buffer_names(quantities: Sequence[Quantity], specs: Sequence[TableSpec]) -> list[str]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .quantity import Quantity
+from .quantity import COUNT, STAMP, Quantity
 
 _PADDING = 4
+USAGE_BYTES = COUNT.dtype.itemsize + STAMP.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,10 @@ class RowLayout:
     bytes: int
 
     @classmethod
-    def of(cls, dim: int, quantities: Sequence[Quantity]) -> "RowLayout":
-        """``quantities`` are the weights and then the states."""
+    def of(cls, dim: int, quantities: Sequence[Quantity], is_hashed: bool = False) -> "RowLayout":
+        """``quantities`` are the weights and then the states. A counter has a ``dim`` of 0."""
+        if dim == 0:
+            return cls(0, [], _usage_spans(0), USAGE_BYTES)
         weights, *states = quantities
         spans = {weights.name: (0, dim * weights.dtype.itemsize)}
         end = _padded(dim) * weights.dtype.itemsize
@@ -28,12 +31,23 @@ class RowLayout:
             size = state.dtype.itemsize * (1 if state.per_row else dim)
             spans[state.name] = (end, end + size)
             end += _padded(size) if state.per_row else size
+        if is_hashed:
+            return cls(dim, quantities, spans | _usage_spans(end), end + USAGE_BYTES)
         return cls(dim, quantities, spans, end)
+
+    @property
+    def has_usage(self) -> bool:
+        return STAMP.name in self.spans
+
+    def sizes_and_offsets(self) -> list[tuple[int, int]]:
+        """Of each quantity, in bytes."""
+        spans = [self.spans[quantity.name] for quantity in self.quantities]
+        return [(end - begin, begin) for begin, end in spans]
 
     def columns(self, arrays: Sequence[Tensor]) -> list[tuple[int, int, int]]:
         """How the native code finds rows in contiguous host arrays, one for each quantity."""
-        spans = [self.spans[quantity.name] for quantity in self.quantities]
-        return [(a.data_ptr(), end - at, at) for a, (at, end) in zip(arrays, spans, strict=True)]
+        pairs = zip(arrays, self.sizes_and_offsets(), strict=True)
+        return [(array.data_ptr(), *span) for array, span in pairs]
 
     def unpack(self, packed: Tensor, quantity: Quantity) -> Tensor:
         """A copy of one quantity of the uint8 rows ``packed``."""
@@ -56,6 +70,11 @@ class RowLayout:
         for quantity in self.quantities:
             self.pack(packed, quantity, self.unpack(packed, quantity).fill_(quantity.initial_value))
         return packed[0]
+
+
+def _usage_spans(begin: int) -> dict[str, tuple[int, int]]:
+    middle = begin + COUNT.dtype.itemsize
+    return {COUNT.name: (begin, middle), STAMP.name: (middle, begin + USAGE_BYTES)}
 
 
 def _padded(size: int) -> int:

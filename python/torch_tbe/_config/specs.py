@@ -9,6 +9,9 @@ from .. import _native
 from . import checks
 from .enums import ComputeDevice, EmbeddingLocation, as_member
 
+MAX_STORED_ROWS = 2**63 - 1
+HASHED = -1  # the rows of a table in which every integer is an id; users write None
+
 
 class TableSpec(NamedTuple):
     rows: int
@@ -16,8 +19,19 @@ class TableSpec(NamedTuple):
     location: EmbeddingLocation = EmbeddingLocation.DEVICE
     compute_device: ComputeDevice = ComputeDevice.CPU
 
+    @property
+    def is_hashed(self) -> bool:
+        return self.rows == HASHED
 
-MAX_STORED_ROWS = 2**63 - 1
+    @property
+    def most_rows(self) -> int:
+        return MAX_STORED_ROWS if self.is_hashed else self.rows
+
+    @property
+    def declared_rows(self) -> int | None:
+        """As the user gave them."""
+        return None if self.is_hashed else self.rows
+
 
 _COMPUTE_DEVICES = {"cpu": ComputeDevice.CPU, "cuda": ComputeDevice.CUDA}
 
@@ -45,10 +59,21 @@ def read_specs(
         given = spec[2] if len(spec) == 4 else EmbeddingLocation.DEVICE
         location = as_member(EmbeddingLocation, given, f"the location of table {table}")
         _require_location(table, location, compute_device)
-        rows = checks.integer(spec[0], f"the number of rows of table {table}", 0, max_rows)
+        rows = _read_rows(table, spec[0], max_rows)
         dim = checks.integer(spec[1], f"the dim of table {table}", 1, _native.MAX_DIM)
         specs.append(TableSpec(rows, dim, location, compute_device))
     return specs, device
+
+
+def _read_rows(table: int, rows: object, max_rows: int) -> int:
+    if rows is not None:
+        return checks.integer(rows, f"the number of rows of table {table}", 0, max_rows)
+    if max_rows < MAX_STORED_ROWS:
+        raise ValueError(
+            f"the number of rows of table {table} is None, but a hashed table needs "
+            "EmbeddingTables or SSDTableBatchedEmbeddingBags"
+        )
+    return HASHED
 
 
 def _choose_device(

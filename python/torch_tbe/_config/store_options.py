@@ -24,6 +24,7 @@ class StoreOptions:
     init_lower: float
     init_upper: float
     init_seed: int | None
+    needs_cache: bool  # If not, a CPU works on the rows where they lie.
 
 
 def read_store_options(
@@ -45,12 +46,16 @@ def read_store_options(
         raise ValueError(f"unknown option {name!r}; known for stored tables are {known}")
     if ssd_init_seed is not None:
         ssd_init_seed = checks.integer(ssd_init_seed, "ssd_init_seed", -(2**63), 2**64 - 1)
+    directory = _read_directory(backend_type, ssd_storage_directory)
+    algorithm = as_member(CacheAlgorithm, cache_algorithm, "cache_algorithm")
+    asks_for_cache = not (cache_bytes is cache_sets is None and algorithm == CacheAlgorithm.LRU)
     return StoreOptions(
-        _read_directory(backend_type, ssd_storage_directory),
+        directory,
         _read_cache_size(cache_bytes, cache_sets),
-        as_member(CacheAlgorithm, cache_algorithm, "cache_algorithm"),
+        algorithm,
         *_read_range(ssd_uniform_init_lower, ssd_uniform_init_upper, weights_dtype),
         ssd_init_seed,
+        directory is not None or asks_for_cache,
     )
 
 

@@ -12,8 +12,10 @@ from torch import Tensor
 from .. import _native
 from . import checks
 from .enums import BackendType, EmbeddingLocation, PoolingMode, as_member
+from .ids import as_int64
 from .optim_type import OptimType
-from .specs import MAX_STORED_ROWS
+from .retention import Retention, read_retention
+from .specs import HASHED, MAX_STORED_ROWS, TableSpec
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,14 @@ class Table:
 
     Args:
         name: Any text without a ``.``.
-        rows, dim: Its shape.
+        rows, dim: Its shape. ``None`` for the rows makes a hashed table, in which every int64 or
+            uint64 is an id, and rows come into being as they are trained.
         features: The features that read it: their names, or a dict with the pooling of each. By
             default there is one, with the table's name.
         pooling: For features that are only named: ``"sum"``, ``"mean"``, or ``"none"`` for a row
             per id. A ``PoolingMode`` works too.
         padding_idx: An id that reads zeros, is not trained and does not count in a mean. As in
-            ``nn.Embedding``, a negative one counts from the end.
+            ``nn.Embedding``, a negative one counts from the end; in a hashed table it is that id.
         optimizer, learning_rate: Its own, in place of the module's.
         fused_params: Any other of the module's options, for this table.
         weight_init_min, weight_init_max: The range of its first weights; by default, plus and
@@ -38,6 +41,10 @@ class Table:
         storage: An ``EmbeddingLocation`` in memory; or, for rows that come into being as they are
             trained, a directory or ``BackendType.DRAM``.
         pooling_factor: The number of ids in a typical bag, for the planner.
+        admit_after: An id of a hashed table trains once it has been seen so often in earlier steps.
+            Until then it reads zeros, and has only a counter.
+        expire_after: A row or a counter is gone once it has not been seen for so many steps.
+        max_rows, max_counters: The most of each that it keeps. Those seen longest ago go first.
 
     Example:
         >>> from torch_tbe import EmbeddingTables, Table
@@ -47,7 +54,7 @@ class Table:
     """
 
     name: str
-    rows: int
+    rows: int | None
     dim: int
     features: Sequence[str] | Mapping[str, str | PoolingMode] | None = None
     pooling: str | PoolingMode = field(default=PoolingMode.SUM, kw_only=True)
@@ -62,6 +69,10 @@ class Table:
         default=None, kw_only=True
     )
     pooling_factor: float = field(default=1.0, kw_only=True)
+    admit_after: int | None = field(default=None, kw_only=True)
+    expire_after: int | None = field(default=None, kw_only=True)
+    max_rows: int | None = field(default=None, kw_only=True)
+    max_counters: int | None = field(default=None, kw_only=True)
 
 
 class Feature(NamedTuple):
@@ -79,6 +90,19 @@ def features_of(table: Table) -> dict[str, PoolingMode]:
     return table.features
 
 
+def rows_of(table: Table) -> int:
+    """As the ops take them."""
+    return HASHED if table.rows is None else table.rows
+
+
+def spec_of(table: Table) -> TableSpec:
+    return TableSpec(rows_of(table), table.dim)
+
+
+def retention_of(table: Table) -> Retention:
+    return read_retention(vars(table), table.rows is None, f"of table {table.name!r}")
+
+
 def list_features(tables: Sequence[Table]) -> list[Feature]:
     """Table after table."""
     readers = Counter(key for table in tables for key in features_of(table))
@@ -91,7 +115,7 @@ def list_features(tables: Sequence[Table]) -> list[Feature]:
 
 def initial_range(table: Table) -> tuple[float, float]:
     """The range of its first weights. The default is TorchRec's."""
-    bound = math.sqrt(1 / table.rows)
+    bound = math.sqrt(1 / rows_of(table))
     low, high = table.weight_init_min, table.weight_init_max
     return -bound if low is None else low, bound if high is None else high
 
@@ -108,9 +132,8 @@ def read_table(position: int, table: Table) -> Table:
     if not isinstance(table.name, str) or not table.name or "." in table.name:
         raise ValueError(f"tables[{position}] is named {table.name!r}; allowed is text without '.'")
     of = f"of table {table.name!r}"
-    rows, padding = checks.integer(table.rows, f"rows {of}", 1, MAX_STORED_ROWS), table.padding_idx
-    if padding is not None:
-        padding = checks.integer(padding, f"padding_idx {of}", -rows, rows - 1) % rows
+    rows, padding = _read_rows_and_padding(table, of)
+    retention_of(table)
     if table.initializer is not None:
         if not callable(table.initializer):
             raise ValueError(f"initializer {of} is {table.initializer!r}; allowed is a function")
@@ -130,6 +153,23 @@ def read_table(position: int, table: Table) -> Table:
         storage=table.storage if isinstance(table.storage, EmbeddingLocation) else None,
         pooling_factor=checks.non_negative(table.pooling_factor, f"pooling_factor {of}"),
     )
+
+
+def _read_rows_and_padding(table: Table, of: str) -> tuple[int | None, int | None]:
+    padding, name = table.padding_idx, f"padding_idx {of}"
+    if table.rows is not None:
+        rows = checks.integer(table.rows, f"rows {of}", 1, MAX_STORED_ROWS)
+        return rows, None if padding is None else checks.integer(
+            padding, name, -rows, rows - 1
+        ) % rows
+    if isinstance(table.storage, EmbeddingLocation):
+        raise ValueError(
+            f"storage {of} is {table.storage.name}, which a hashed table does not take; leave it "
+            "out, or give a directory"
+        )
+    if padding is None:
+        return None, None
+    return None, as_int64(checks.integer(padding, name, -(2**63), 2**64 - 1))
 
 
 def _read_pooling(value: object, name: str) -> PoolingMode:

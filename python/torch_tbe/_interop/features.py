@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._config.enums import PoolingMode
+from .._config.ids import tensor_of
 from .._config.table import Feature
 from .._ops import features as op
 from .._torch_internals import jagged_parts
@@ -89,7 +90,10 @@ def _read_ids(name: str, value: Any, device: torch.device) -> Ids:
 def _with_weights(name: str, ids: Ids, value: Any, device: torch.device) -> Ids:
     if ids.weights is not None:
         raise ValueError(f"{name} are given twice: in weights, and in its jagged tensor")
-    weights, offsets, _ = _as_tensors(name, value, device)
+    weights, offsets, _ = _as_tensors(name, value, device, are_weights=True)
+    if offsets is None and ids.offsets is not None and weights.dim() == 2:  # bags of one length
+        offsets = torch.arange(len(weights) + 1, device=ids.offsets.device) * weights.shape[1]
+        weights = weights.flatten()
     is_flat = offsets is None and weights.shape == (ids.ids.numel(),)
     if not (is_flat or weights.shape == ids.ids.shape):
         raise ValueError(
@@ -108,7 +112,7 @@ def _differ(offsets: Tensor, others: Tensor | None) -> bool:
     return can_read and bool((offsets != others).any())
 
 
-def _as_tensors(name: str, value: Any, device: torch.device) -> Ids:
+def _as_tensors(name: str, value: Any, device: torch.device, are_weights: bool = False) -> Ids:
     if isinstance(value, Tensor):
         if (parts := jagged_parts(value)) is not None:
             return Ids(*parts)
@@ -118,10 +122,12 @@ def _as_tensors(name: str, value: Any, device: torch.device) -> Ids:
             return Ids(value)
         if value.dim() != 2:
             raise ValueError(f"{name} is nested with {value.dim()} dimensions; allowed are 2")
-        return _from_bags(name, value.unbind(), device)
+        return (_join_tensors if value.requires_grad else _from_bags)(name, value.unbind(), device)
     if hasattr(value, "weights_or_none") and not is_keyed_jagged(value):  # TorchRec's JaggedTensor
         return Ids(value.values(), value.offsets(), value.weights_or_none())
     if isinstance(value, Sequence) and not isinstance(value, str):
+        if are_weights and _needs_gradient(value):
+            return _join_tensors(name, value, device)
         bags = [each.tolist() if hasattr(each, "tolist") else each for each in value]
         lengths = {len(bag) if isinstance(bag, Sequence) else None for bag in bags}
         if len(lengths) > 1:
@@ -130,7 +136,7 @@ def _as_tensors(name: str, value: Any, device: torch.device) -> Ids:
     return Ids(_tensor(name, value, device))
 
 
-def _from_bags(name: str, bags: Iterable[Any], device: torch.device) -> Ids:
+def _from_bags(name: str, bags: Sequence[Any], device: torch.device) -> Ids:
     plain = [bag.tolist() if isinstance(bag, Tensor) else bag for bag in bags]
     lists = [bag if isinstance(bag, Sequence) else [bag] for bag in plain]
     values = _tensor(name, list(itertools.chain.from_iterable(lists)), device)
@@ -139,9 +145,34 @@ def _from_bags(name: str, bags: Iterable[Any], device: torch.device) -> Ids:
     return Ids(values, _tensor(name, [*itertools.accumulate(map(len, lists), initial=0)], device))
 
 
+def _needs_gradient(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_needs_gradient, value))
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _join_tensors(name: str, bags: Sequence[Any], device: torch.device) -> Ids:
+    """Keeps their gradient, which a list of numbers would lose."""
+
+    def as_tensor(value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.to(device)
+        if _needs_gradient(value):
+            return _join_tensors(name, value, device).ids
+        return _tensor(name, value, device)
+
+    parts = list(map(as_tensor, bags))
+    if len({part.shape for part in parts}) == 1:
+        return Ids(torch.stack(parts))
+    if any(part.dim() > 1 for part in parts):
+        raise ValueError(f"{name} is nested too deeply; bags of unequal length must be flat lists")
+    offsets = [*itertools.accumulate(map(Tensor.numel, parts), initial=0)]
+    return Ids(torch.cat([part.flatten() for part in parts]), _tensor(name, offsets, device))
+
+
 def _tensor(name: str, value: Any, device: torch.device) -> Tensor:
     try:
-        return torch.tensor(value, device=device)
+        return tensor_of(value, device)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise ValueError(
             f"{name} is a {type(value).__name__} that makes no tensor of numbers: {error}"
@@ -156,8 +187,8 @@ def pack(features: Sequence[tuple[Feature, Ids]], weighs_all_means: bool = True)
         ids, own_offsets, own_weights = given
         tensors.append(ids)
         bags.append(math.prod(given.bag_shape(pooling)))
-        padding.append(op.NO_PADDING if table.padding_idx is None else table.padding_idx)
-        flags.append(0)
+        padding.append(table.padding_idx or 0)
+        flags.append(0 if table.padding_idx is None else op.HAS_PADDING)
         if own_offsets is not None and pooling is not _NONE:
             tensors.append(own_offsets)
             flags[-1] += op.HAS_OFFSETS
@@ -198,6 +229,8 @@ def explain_fault(features: Iterable[tuple[Feature, Ids]], device: torch.device)
             bounds = offsets.tolist()
             if bounds[:1] != [0] or bounds[-1] != ids.numel() or bounds != sorted(bounds):
                 return f"the offsets of {name} must rise from 0 to {ids.numel()}, its number of ids"
+        if table.rows is None:
+            continue
         for position in ((ids < 0) | (ids.long() >= table.rows)).nonzero()[:1].tolist():
             return (
                 f"id {int(ids[tuple(position)])} at position {position} of {name} is outside the "

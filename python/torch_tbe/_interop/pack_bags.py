@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._config.ids import tensor_of
+
 Bags = Tensor | Sequence[Sequence[int] | Tensor | int]
 
 
@@ -60,7 +62,7 @@ def _ids_and_lengths(name: str, bags: Bags) -> tuple[Tensor, Tensor]:
     plain = [bag.tolist() if hasattr(bag, "tolist") else bag for bag in bags]
     lists = [bag if isinstance(bag, Sequence) else [bag] for bag in plain]
     try:
-        ids = torch.tensor(list(itertools.chain.from_iterable(lists)), device="cpu")
+        ids = tensor_of(list(itertools.chain.from_iterable(lists)), "cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} has a bag that is no flat list of integers") from error
     if ids.dim() != 1:

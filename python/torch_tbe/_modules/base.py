@@ -315,8 +315,8 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
         self.table_set.change(stochastic_rounding=bool(is_on))
 
     def _describe_table(self, table: int) -> str:
-        spec = self.embedding_specs[table]
-        return f"{spec.rows} x {spec.dim}"
+        spec = self._embedding_specs[table]
+        return f"{'hashed' if spec.is_hashed else spec.rows} x {spec.dim}"
 
     def _describe_memory(self) -> str:
         """The last line of ``repr``."""
@@ -353,7 +353,7 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         """Moves tensors but never casts them: a cast such as ``half()`` changes the output."""
         target, output_dtype = moves.effect_of(fn, self.iter, self.table_set.options.output_dtype)
-        specs = move_specs(self.embedding_specs, target)
+        specs = move_specs(self._embedding_specs, target)
         self.table_set.change(output_dtype=output_dtype)
         own = {name: getattr(self, name) for name in self._own_names}
         names = {id(tensor): name for name, tensor in own.items()}

@@ -13,7 +13,8 @@ from .._config.entries import ANCHOR_NAME, entries_under, is_loaded_apart
 from .._config.enums import BackendType, CacheAlgorithm
 from .._config.optim_type import OptimType
 from .._config.options import read_options
-from .._config.specs import MAX_STORED_ROWS, move_specs, read_specs
+from .._config.retention import read_retentions
+from .._config.specs import MAX_STORED_ROWS, TableSpec, move_specs, read_specs
 from .._config.store_options import Path, read_store_options
 from .._interop import fbgemm_arguments
 from .._storage.cache import CacheStats
@@ -21,31 +22,38 @@ from .._storage.clock import CLOCK_TYPES, Clock
 from .._storage.rows_view import RowsView
 from .._storage.store_group import Flush
 from .._storage.stored import StoredStorage
+from .._storage.usage import Usage
 from .._tables.table_set import BatchSizes, TableSet
 from .._tables.transaction import Transaction
 from ..optim import KeyValueEmbeddingFusedOptimizer
 from . import ssd_state_dict
 from .base import TablesModule
+from .hashed import HashedTableMethods, TableKey
 
 _Self = TypeVar("_Self", bound="SSDTableBatchedEmbeddingBags")
+_PerTable = int | Sequence[int | None] | None
 _HEADER = ("_format_version", "_edits")
 
 
-class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
-    """Embedding tables of up to 2⁶³ - 1 rows, which come into being as they are trained.
+class SSDTableBatchedEmbeddingBags(TablesModule[RowsView], HashedTableMethods):
+    """Embedding tables whose rows come into being as they are trained.
 
     The rows lie in a store, behind a row cache on the module's device.
 
     Args:
-        embedding_specs: ``(rows, dim)`` for each table.
+        embedding_specs: ``(rows, dim)`` for each table, with up to 2⁶³ - 1 rows. ``None`` for the
+            rows makes a hashed table, in which every int64 or uint64 but -1 is an id.
         feature_table_map: The table that each feature reads. By default, each table has one.
         cache_sets, cache_bytes: The size of the cache, in sets of 32 rows or in bytes; by default
             1 GiB.
         ssd_storage_directory: It is made if it is missing. A store that is there is continued.
         cache_algorithm: Which rows leave a full cache.
-        backend_type: ``SSD``, or ``DRAM`` for a hash table in host memory, without a directory.
+        backend_type: ``SSD``, or ``DRAM`` for a hash table in host memory, without a directory. On
+            the CPU, that has a cache only if it is given one of the cache's arguments.
         ssd_uniform_init_lower, ssd_uniform_init_upper: The range of a row's first weights.
         ssd_init_seed: First weights depend only on this, the id and the table's name or position.
+        admit_after, expire_after, max_rows, max_counters: As in ``Table``. Each is one value for
+            all hashed tables, or a list with a value or ``None`` for each table.
         optimizer: Any but ``NONE``.
         device: ``cpu`` or ``cuda``.
         options: Those of ``TableBatchedEmbeddingBags`` for names, precision, pooling, bounds, the
@@ -58,10 +66,10 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
     Example:
         >>> from torch_tbe import pack_bags
         >>> from torch_tbe.ssd import SSDTableBatchedEmbeddingBags
-        >>> tbe = SSDTableBatchedEmbeddingBags([(2**63 - 1, 16)], ssd_storage_directory="tables")
+        >>> tbe = SSDTableBatchedEmbeddingBags([(None, 16)], ssd_storage_directory="tables")
         >>> tbe(*pack_bags([[2**62, 17]])).sum().backward()
         >>> tbe.close()
-        >>> tbe = SSDTableBatchedEmbeddingBags([(2**63 - 1, 16)], ssd_storage_directory="tables")
+        >>> tbe = SSDTableBatchedEmbeddingBags([(None, 16)], ssd_storage_directory="tables")
         >>> tbe.get_optimizer_step()
         1
         >>> tbe.close()
@@ -69,7 +77,7 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
 
     def __init__(
         self,
-        embedding_specs: Sequence[Sequence[int]],
+        embedding_specs: Sequence[Sequence[int | None]],
         feature_table_map: Sequence[int] | None = None,
         cache_sets: int | None = None,
         ssd_storage_directory: Path | None = None,
@@ -80,6 +88,10 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
         ssd_uniform_init_lower: float = -0.01,
         ssd_uniform_init_upper: float = 0.01,
         ssd_init_seed: int | None = None,
+        admit_after: _PerTable = None,
+        expire_after: _PerTable = None,
+        max_rows: _PerTable = None,
+        max_counters: _PerTable = None,
         optimizer: OptimType = OptimType.EXACT_ROWWISE_ADAGRAD,
         device: torch.device | str | int | None = None,
         **options: Any,
@@ -103,8 +115,15 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
             ssd_uniform_init_upper=ssd_uniform_init_upper,
             ssd_init_seed=ssd_init_seed,
         )
+        retentions = read_retentions(
+            specs,
+            admit_after=admit_after,
+            expire_after=expire_after,
+            max_rows=max_rows,
+            max_counters=max_counters,
+        )
         clock = Clock(self._tensors(), shared, device)
-        self._storage = StoredStorage.open(specs, shared, store_options, clock)
+        self._storage = StoredStorage.open(specs, retentions, shared, store_options, clock)
         self._hold(TableSet(shared, self._storage, clock))
 
     def prefetch(
@@ -127,6 +146,19 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
     def fused_optimizer(self) -> KeyValueEmbeddingFusedOptimizer:
         """The update rule, as a ``torch.optim.Optimizer``."""
         return KeyValueEmbeddingFusedOptimizer(self)
+
+    @property
+    def embedding_specs(self) -> list[TableSpec]:
+        """Each table's rows, which are ``None`` if it is hashed, its dim, and where it lies."""
+        return [spec._replace(rows=spec.declared_rows) for spec in self._embedding_specs]  # type: ignore[arg-type]
+
+    def _hashed_tables(self) -> dict[TableKey, Usage]:
+        tables: dict[TableKey, Usage] = {}
+        for table, spec in enumerate(self._storage.specs):
+            if spec.is_hashed:
+                tables[table] = self._storage.usage(table)
+                tables |= {self.table_names[table]: tables[table]} if self.table_names else {}
+        return tables
 
     def cache_stats(self) -> CacheStats:
         """The counts of the row cache."""
@@ -175,7 +207,7 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         target = fn(self.iter.new_empty(0)).device
         _refuse_meta(target)
-        move_specs(self.embedding_specs, target)  # refuses other devices before the cache moves
+        move_specs(self._embedding_specs, target)  # refuses other devices before the cache moves
         self._storage.cache.move_to(target)
         return super()._apply(fn, recurse)
 
@@ -235,6 +267,8 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView]):
     def _describe_memory(self) -> str:
         options = self._storage.store.store_options
         size, place = options.cache_size, options.directory or "host memory"
+        if not options.needs_cache and self.current_device.type == "cpu":
+            return f"stored in {place}"
         return f"stored in {place}, cached on {self.current_device}, {size.argument}={size.value}"
 
 

@@ -13,7 +13,7 @@ from .. import _native, _ops
 from .._config import checks
 from .._config.enums import EmbeddingLocation, PoolingMode
 from .._config.optim_type import OptimType
-from .._config.table import Table, location_of
+from .._config.table import Table, location_of, retention_of, rows_of
 from .._interop.features import Packed, explain_fault, pack, split_output
 from .._interop.replicas import Replicas, refuse_replicas
 from .._modules.moves import effect_of
@@ -253,7 +253,7 @@ class EmbeddingTables(NamedTables):
                 f"table {table!r} is stored, and cannot be resized; declare all the rows that it "
                 "may ever have, since those that are never trained take no room"
             )
-        present = shards.group.tables[position].rows
+        present = rows_of(shards.group.tables[position])
         rows = checks.integer(rows, f"rows of table {table!r}", present, _native.MAX_ROWS)
         if rows > present:
             with Transaction() as transaction:
@@ -372,9 +372,10 @@ class EmbeddingTables(NamedTables):
     def _describe(self, name: str) -> str:
         shards, position = self._places[name]
         tables, table = shards.table_set, shards.group.tables[position]
-        parts = [f"{name}: {table.rows} x {table.dim}"]
+        parts = [f"{name}: {table.rows or 'hashed'} x {table.dim}"]
         parts += [f"{f.key} ({f.pooling.name.lower()})" for f in self._features if f.table is table]
         parts += [] if table.padding_idx is None else [f"padding_idx={table.padding_idx}"]
+        parts += [f"{name}={n}" for name, n in retention_of(table)._asdict().items() if n]
         if (store := shards.group.store_options) is not None:
             parts.append(f"stored in {store.directory or 'host memory'}")
         elif location_of(table) != EmbeddingLocation.DEVICE:

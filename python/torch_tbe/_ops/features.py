@@ -12,8 +12,7 @@ from .library import fake_of, find_op
 _PACK_FEATURES = find_op("_tbe::pack_features")
 _call_pack_features = without_python_wrapper(_PACK_FEATURES)
 
-IS_MEAN, HAS_OFFSETS = 1, 2  # a feature's flags
-NO_PADDING = -1
+IS_MEAN, HAS_OFFSETS, HAS_PADDING = 1, 2, 4  # a feature's flags
 
 
 def pack_features(

@@ -3,27 +3,24 @@
 import contextlib
 import os
 import threading
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _native
 from .._config import checks
-from .._config.cache_size import OVERFLOW_BYTES, CacheSize, Demand
+from .._config.cache_size import OVERFLOW_BYTES
 from .._config.enums import BoundsCheckMode, CacheAlgorithm
-from .._config.quantity import Quantity
 from .._config.row_layout import RowLayout
-from .._config.specs import TableSpec
 from .._ops import Batch, TableLayout
 from .._torch_internals import is_exporting, profiler_label
-from .slots import Slots, aligned, slot_bytes
+from .pools import CacheOptions
+from .slots import CacheSlots, StoreSlots
+from .tracker import Tracker
 
 _IGNORE = BoundsCheckMode.IGNORE.value
-_NOT_CACHED = -1
 _LABEL = "tbe::cache"
 
 
@@ -66,41 +63,16 @@ class CacheStats:
         return max(1 - self.misses / self.lookups, 0.0) if self.lookups else 0.0
 
 
-class CacheOptions(NamedTuple):
-    specs: Sequence[TableSpec]
-    cached_tables: Collection[int]
-    feature_table_map: Sequence[int]
-    quantities: Sequence[Quantity]
-    size: CacheSize
-    algorithm: CacheAlgorithm
-
-    def pools(self) -> list[tuple[RowLayout, Demand]]:
-        """The cached tables of each dim share one, from the widest down."""
-        rows: Counter[int] = Counter()
-        for table in self.cached_tables:
-            rows[self.specs[table].dim] += self.specs[table].rows
-        cached = set(self.cached_tables)
-        features = Counter(self.specs[t].dim for t in self.feature_table_map if t in cached)
-        layouts = [RowLayout.of(dim, self.quantities) for dim in sorted(rows, reverse=True)]
-        return [
-            (each, Demand(rows[each.dim], max(features[each.dim], 1), slot_bytes(each)))
-            for each in layouts
-        ]
-
-    def most_bytes(self) -> int:
-        """Of the slots, with those that a large batch overflows into."""
-        demands = [demand for _, demand in self.pools()]
-        pairs = zip(self.size.limits(demands), demands, strict=True)
-        return sum(aligned(slots) * demand.slot_bytes for slots, demand in pairs)
-
-
 def require_real_tensors(step: Tensor) -> None:
     if type(step) is not Tensor or is_exporting():
         raise RuntimeError("tables behind a cache cannot be exported or traced")
 
 
 class RowCache:
-    """The native cache with its slots. Use ``native`` within ``with``, which admits one thread."""
+    """The native cache with its slots. Use ``native`` within ``with``, which admits one thread.
+
+    Over a store in memory, the slots may be the store's own. ``tracker`` serves hashed tables.
+    """
 
     def __init__(
         self,
@@ -108,39 +80,38 @@ class RowCache:
         source: _native.RowSource,
         initializers: list[_native.Initializer],
         device: torch.device,
+        tracker: Tracker | None = None,
     ) -> None:
-        specs, cached = options.specs, options.cached_tables
-        pools = options.pools()
-        dims = [layout.dim for layout, _ in pools]
         self.options = options
+        self.tracker = tracker
         self.is_closed = False
         self.generation = 0  # rises whenever the slots, or what lies behind them, are replaced
         self._source = source
-        self._layouts = [layout for layout, _ in pools]
-        self._table_pools = [
-            dims.index(spec.dim) if table in cached else _NOT_CACHED
-            for table, spec in enumerate(specs)
-        ]
-        self._demands = [demand for _, demand in pools]
-        self._capacities = options.size.capacities(self._demands)
-        self._limits = options.size.limits(self._demands)
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._open(device, initializers)
 
     def _open(self, device: torch.device, initializers: list[_native.Initializer]) -> None:
-        options = self.options
+        options, source, size = self.options, self._source, self.options.size
+        slots: StoreSlots | CacheSlots
         with torch.inference_mode(False):  # or the slots could not be written outside it
-            slots = Slots(self._layouts, self._limits, device)
-        self.native = _native.RowCache(
-            [spec.rows for spec in options.specs],
-            self._table_pools,
-            slots.native_pools(self._capacities),
-            options.algorithm == CacheAlgorithm.LFU,
-            initializers,
-            self._source,
-        )
-        self._slots, self._device, self._initializers = slots, device, initializers
+            if device.type == "cpu" and not options.needs_cache:
+                assert isinstance(source, _native.MemoryStore)
+                capacities = limits = options.limits_in_memory()
+                slots = StoreSlots(options.layouts, limits, source)
+                native = _native.RowSlots.of_store(source, initializers, list(options.counters))
+            else:
+                capacities, limits = size.capacities(options.demands), size.limits(options.demands)
+                slots = CacheSlots(options.layouts, limits, device)
+                pools, is_lfu = (
+                    slots.native_pools(capacities),
+                    options.algorithm == CacheAlgorithm.LFU,
+                )
+                native = _native.RowSlots.of_cache(
+                    options.native_tables(), pools, is_lfu, initializers, source
+                )
+        self.native, self._slots, self._capacities, self._limits = native, slots, capacities, limits
+        self._device, self._initializers = device, initializers
         self._last_layout: tuple[TableLayout, TableLayout, bytes] | None = None
         self.generation += 1
 
@@ -168,7 +139,7 @@ class RowCache:
         self._slots.follow_current_stream()
 
     def row_layout(self, table: int) -> RowLayout:
-        return self._layouts[self._table_pools[table]]
+        return self.options.layout_of(table)
 
     def lease(
         self, buffers: list[Tensor], layout: TableLayout, pins: bool, writes: bool, owner: object
@@ -176,9 +147,12 @@ class RowCache:
         """As ``Storage.lease``, with each cached table replaced by its pool of slots."""
         with self:
             if self._last_layout is None or self._last_layout[0] is not layout:
-                pools = self._slots.places(len(buffers))
-                moved = {t: pools[self._table_pools[t]] for t in self.options.cached_tables}
-                self._last_layout = layout, layout.with_places(moved), bytes(layout.trainable())
+                options, pools = self.options, self._slots.places(len(buffers))
+                moved = {t: pools[options.table_pools[t]] for t in options.cached_tables}
+                # The rows of a hashed table count as changed only once a step has counted them.
+                pairs = zip(layout.trainable(), options.specs, strict=True)
+                written = bytes(flag and not spec.is_hashed for flag, spec in pairs)
+                self._last_layout = layout, layout.with_places(moved), written
             _, in_slots, trainable = self._last_layout
             lease = CacheLease(self, owner, trainable, pins, writes)
             return buffers + self._slots.buffers, in_slots, lease
@@ -190,9 +164,12 @@ class RowCache:
             with profiler_label(_LABEL):
                 indices, offsets = self._on_host(batch)
                 ids = _integers(indices), _integers(offsets)
-                return self.native.acquire(
+                lease = self.native.acquire(
                     *ids, feature_tables, batch.batch_sizes, bounds_check_mode
                 )
+                if self.tracker is not None:
+                    self.tracker.native.admit(self.native, lease)
+                return lease
         except _native.CacheFull as error:
             raise torch.OutOfMemoryError(self._explain_shortage(*error.args)) from None
 
@@ -220,13 +197,19 @@ class RowCache:
         return values
 
     def _explain_shortage(self, pool: int, slots: int) -> str:
-        size = self.options.size
-        enough = size.enough_for(self._demands, pool, slots)
+        size, dim = self.options.size, self.options.layouts[pool].dim
+        rows = f"{slots} rows of dim {dim}" if dim else f"{slots} counters"
+        if isinstance(self._slots, StoreSlots):
+            return (
+                f"with this batch the tables need {rows}, but this machine's memory holds at most "
+                f"{self._limits[pool]}; give them max_rows or expire_after, or a directory"
+            )
+        enough = size.enough_for(self.options.demands, pool, slots)
         return (
-            f"this batch and those that await a backward need {slots} rows of dim "
-            f"{self._layouts[pool].dim} at once, but with {size.argument}={size.value} and "
-            f"{checks.format_bytes(OVERFLOW_BYTES)} of overflow the cache holds "
-            f"{self._limits[pool]}; they need {enough.argument}={enough.value} or more"
+            f"this batch and those that await a backward need {rows} at once, but with "
+            f"{size.argument}={size.value} and {checks.format_bytes(OVERFLOW_BYTES)} of overflow "
+            f"the cache holds {self._limits[pool]}; they need {enough.argument}={enough.value} or "
+            "more"
         )
 
     def empty(self) -> None:
@@ -240,6 +223,11 @@ class RowCache:
             with self:
                 self.empty()
                 self._open(device, self._initializers)
+
+    def follow_swapped_rows(self) -> None:
+        """The store has got other arrays. The cache must be empty."""
+        if isinstance(self._slots, StoreSlots):
+            self._open(self._device, self._initializers)
 
     def set_initializers(self, initializers: list[_native.Initializer]) -> None:
         """The cache must be empty."""
@@ -316,6 +304,11 @@ class CacheLease:
             native.use(held[0], self._trainable if updates else b"")
             self._writes = updates
         return Batch(held[1], *batch[1:])
+
+    def native(self) -> _native.Lease:
+        """To be called after ``in_slots``."""
+        assert self._held is not None
+        return self._held[0]
 
     def release(self) -> None:
         self._held = None

@@ -21,10 +21,11 @@ from .._config.quantity import buffer_names, is_managed
 from .._config.specs import TableSpec
 from .._torch_internals import as_plain_tensors
 from . import pinned
-from .cache import CacheOptions, CacheStats, RowCache, require_real_tensors
+from .cache import CacheStats, RowCache, require_real_tensors
 from .clock import STEP
 from .flat import FlatStorage
 from .module_tensors import ModuleTensors
+from .pools import CacheOptions
 from .protocol import LeasedRows
 from .watched import Watched, owner_of
 

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 from .. import _native
 from .._config.optim_type import OptimType
 from .._config.options import Options
+from .._config.retention import Retention
 from .._config.specs import TableSpec
 from .._config.store_options import StoreOptions
-from .cache import CacheOptions, RowCache
+from .cache import RowCache
 from .clock import Clock, Progress
+from .pools import CacheOptions
 from .record import Initializer, Record, describe_layout
 from .store import CachedStore, DraftRows, open_store
+from .tracker import SavedCensuses, Tracker
 
 
 class Draft(NamedTuple):
@@ -23,6 +26,7 @@ class Draft(NamedTuple):
     edits: int
     initializer: Initializer
     is_snapshot: bool = False
+    censuses: SavedCensuses | None = None  # those of the snapshot
 
 
 class Commit(NamedTuple):
@@ -31,6 +35,7 @@ class Commit(NamedTuple):
     number: int
     record: Record
     draft: Draft | None
+    censuses: list[_native.Census]
 
 
 def require_storable(options: Options) -> None:
@@ -41,23 +46,38 @@ def require_storable(options: Options) -> None:
         raise ValueError(f"table_names is {names}; stored tables need distinct strings")
 
 
+def cache_options_of(
+    specs: list[TableSpec], retentions: list[Retention], options: Options, store: StoreOptions
+) -> CacheOptions:
+    tables, features = range(len(specs)), options.feature_table_map
+    cache = store.cache_size, store.cache_algorithm
+    return CacheOptions(
+        specs, tables, features, options.quantities, *cache, retentions, store.needs_cache
+    )
+
+
 class PersistentStore:
-    """Takes ``native`` to the ``commit`` of that number, if any, and resumes ``clock`` from it."""
+    """Takes ``native`` to the ``commit`` of that number, if any, and resumes ``clock`` from it.
+
+    Without ``native``, it makes a store in memory.
+    """
 
     def __init__(
         self,
         specs: list[TableSpec],
+        retentions: list[Retention],
         options: Options,
         store_options: StoreOptions,
         clock: Clock,
-        native: _native.Store,
+        native: _native.Store | None,
         commit: int | None,
     ) -> None:
         self.specs, self.options, self.store_options = specs, options, store_options
         self.clock = clock
         self.shard: dict[str, Any] | None = None  # what sharded tables add to the record
         self.starting_rate: float | None = None  # as last opened, loaded or snapshot
-        self._native = native
+        cache_options = cache_options_of(specs, retentions, options, store_options)
+        self._native = native = native or cache_options.make_memory_store()
         self._committed: Record | None = None
         self._unchanged: tuple[Record, Record] | None = None
         self._snapshot_moment: tuple[int, int] | None = None
@@ -70,20 +90,15 @@ class PersistentStore:
         if commit is not None:
             found, self._initializer = self.check(native.go_to(commit), store_options.directory)
 
-        cache_options = CacheOptions(
-            specs,
-            range(len(specs)),
-            options.feature_table_map,
-            options.quantities,
-            store_options.cache_size,
-            store_options.cache_algorithm,
-        )
-        initializers = self._initializer.for_tables(specs, options)
-        self.cache = RowCache(cache_options, native, initializers, clock.step.device)
-        self.rows = CachedStore(self.cache, native)
+        initializers = self._initializer.for_tables(cache_options.all_specs, options)
+        tracker = Tracker(cache_options, native)
+        of_lookups = tracker if tracker.retentions else None
+        self.cache = RowCache(cache_options, native, initializers, clock.step.device, of_lookups)
+        self.rows = CachedStore(self.cache, native, tracker)
         if found is not None:
-            self._resume(found.progress, found.edits)
-            self.shard, self._committed = found.shard, found._replace(shard=None)
+            censuses = tracker.censuses_of(native, found.progress.step, found.censuses)
+            self._resume(found.progress, found.edits, censuses)
+            self.shard, self._committed = found.shard, found.of_progress()
             self._unchanged = self.record(), self._committed
 
     def check(self, encoded: str, directory: object) -> tuple[Record, Initializer]:
@@ -95,8 +110,9 @@ class PersistentStore:
         record.require_layout(layout, str(directory))
         return record, initializer
 
-    def _resume(self, progress: Progress, edits: int) -> None:
+    def _resume(self, progress: Progress, edits: int, censuses: list[_native.Census]) -> None:
         self.clock.resume(progress)
+        self.rows.tracker.native.resume(progress.step, censuses)
         self.starting_rate = progress.starting_rate
         self.rows.edits = edits
 
@@ -135,16 +151,18 @@ class PersistentStore:
                 f"{self.store_options.directory} is one rank's part of sharded tables, so alone it "
                 "can only be read; look rows up in eval mode, or close(flush=False)"
             )
+        tracker = self.rows.tracker
         if draft is None:
             self.rows.write_back()
-            store, record = self._native, self.record()
+            store, record, censuses = self._native, self.record(), tracker.censuses()
         else:
             self.rows.wait()  # so that swapping the rows meets no error of an earlier write
             layout = describe_layout(self.specs, self.options, draft.initializer)
             store = draft.rows.native
             record = Record(layout, self.clock.after_resuming(draft.progress), draft.edits)
-        record = record._replace(shard=shard)
-        return Commit(store.commit(record.encode()), record, draft)
+            censuses = tracker.censuses_of(store, draft.progress.step, draft.censuses)
+        record = record._replace(shard=shard, censuses=tracker.to_save(censuses))
+        return Commit(store.commit(record.encode()), record, draft, censuses)
 
     def confirm(self, commit: Commit) -> None:
         """Deletes the commits before it."""
@@ -152,11 +170,13 @@ class PersistentStore:
             self.rows.swap(draft.rows)
             if draft.initializer != self._initializer:
                 self._initializer = draft.initializer
-                self.cache.set_initializers(draft.initializer.for_tables(self.specs, self.options))
-            self._resume(draft.progress, draft.edits)
+                self.cache.set_initializers(
+                    draft.initializer.for_tables(self.cache.options.all_specs, self.options)
+                )
+            self._resume(draft.progress, draft.edits, commit.censuses)
             self._unchanged = None
             self._snapshot_moment = self.moment() if draft.is_snapshot else None
-        self.shard, self._committed = commit.record.shard, commit.record._replace(shard=None)
+        self.shard, self._committed = commit.record.shard, commit.record.of_progress()
         self.keep_only(commit.number)
 
     def withdraw(self, commit: Commit) -> None:
@@ -178,7 +198,9 @@ class PersistentStore:
         """An empty one, for the rows that were saved with this record."""
         record, initializer = self.check(encoded, directory)
         with self.draft(record.progress) as draft:
-            yield draft._replace(edits=record.edits, initializer=initializer)
+            yield draft._replace(
+                edits=record.edits, initializer=initializer, censuses=record.censuses
+            )
 
     @contextlib.contextmanager
     def draft_of_snapshot(self, directory: str) -> Iterator[Draft]:
@@ -202,7 +224,9 @@ class PersistentStore:
     def fill_snapshot(self, snapshot: _native.Store) -> None:
         """To be called right after a flush."""
         snapshot.copy_rows_from(self._native, self.rows.row_bytes)
-        snapshot.keep_only(snapshot.commit(self.record().encode()))
+        tracker = self.rows.tracker
+        record = self.record()._replace(censuses=tracker.to_save(tracker.censuses()))
+        snapshot.keep_only(snapshot.commit(record.encode()))
         self._snapshot_moment = self.moment()
         self.starting_rate = self.clock.starting_rate
 

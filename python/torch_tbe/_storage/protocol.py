@@ -1,6 +1,6 @@
 """What a ``TableSet`` needs of the place where its rows lie."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +24,7 @@ class Storage(Protocol):
     specs: list[TableSpec]
     quantities: list[Quantity]  # the weights, and then the states
     has_cache: bool = False
+    has_hashed_tables: bool = False
 
     def places(self) -> list[TablePlace]:
         """Where each table lies in the buffers that ``lease`` gives, before any cache."""
@@ -43,6 +44,10 @@ class Storage(Protocol):
 
     def raise_late_error(self) -> None:
         """Raises the error that a bad batch has left on the GPU, if there is one."""
+        return
+
+    def skip_to(self, step: int, frozen: Collection[int]) -> None:
+        """The step is about to be set by hand, which ages the rows of hashed tables."""
         return
 
     def ids(self, table: int) -> Iterator[Tensor]:

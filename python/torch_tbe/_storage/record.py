@@ -12,8 +12,9 @@ from .._config.options import Options
 from .._config.row_layout import RowLayout
 from .._config.specs import TableSpec
 from .clock import Progress
+from .tracker import SavedCensuses
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Initializer(NamedTuple):
@@ -24,16 +25,23 @@ class Initializer(NamedTuple):
     upper: float
 
     def for_tables(self, specs: Sequence[TableSpec], options: Options) -> list[_native.Initializer]:
-        """A table goes by its name or, if it has none, by its position."""
-        dims = [spec.dim for spec in specs]
-        blanks = {d: bytes(RowLayout.of(d, options.quantities).blank().tolist()) for d in set(dims)}
-        names = options.table_names or map(str, range(len(dims)))
+        """A table goes by its name or, if it has none, by its position. Counters start at zero."""
+        blanks = {
+            kind: bytes(RowLayout.of(kind[0], options.quantities, kind[1]).blank().tolist())
+            for kind in {(spec.dim, spec.is_hashed) for spec in specs}
+        }
+        names = dict(enumerate(options.table_names or []))
         precision = SPARSE_TYPES[options.weights_precision].value
         return [
             _native.Initializer(
-                self._key(name), dim, precision, self.lower, self.upper, blanks[dim]
+                self._key(names.get(table, str(table))),
+                spec.dim,
+                precision,
+                self.lower,
+                self.upper,
+                blanks[spec.dim, spec.is_hashed],
             )
-            for name, dim in zip(names, dims, strict=True)
+            for table, spec in enumerate(specs)
         ]
 
     def _key(self, table: str) -> int:
@@ -46,6 +54,7 @@ class Record(NamedTuple):
     progress: Progress
     edits: int  # the number of changes to rows outside a step
     shard: dict[str, Any] | None = None  # only in the stores of sharded tables
+    censuses: SavedCensuses | None = None  # only beside the rows that they count
 
     @classmethod
     def decode(cls, text: str, directory: str) -> "Record":
@@ -53,12 +62,18 @@ class Record(NamedTuple):
         require_version(f"the store in {directory}", saved["format_version"], FORMAT_VERSION)
         saved.setdefault("starting_rate", None)  # version 1 has none
         progress = Progress(*map(saved.get, Progress._fields))
-        return cls(saved["layout"], progress, saved["edits"], saved.get("shard"))
+        return cls(
+            saved["layout"], progress, saved["edits"], saved.get("shard"), saved.get("censuses")
+        )
 
     def encode(self) -> str:
         header = {"format_version": FORMAT_VERSION, "layout": self.layout}
-        rest = {"edits": self.edits, "shard": self.shard}
+        rest = {"edits": self.edits, "shard": self.shard, "censuses": self.censuses}
         return json.dumps(header | self.progress._asdict() | rest)
+
+    def of_progress(self) -> "Record":
+        """Without what only a commit has. It then changes only with the tables."""
+        return self._replace(shard=None, censuses=None)
 
     def require_layout(self, layout: dict[str, Any], directory: str) -> None:
         for name, own in layout.items():
@@ -74,7 +89,7 @@ def describe_layout(
     """All that gives stored bytes their meaning, and rows that are not stored their value."""
     states = options.config.states
     return {
-        "embedding_specs": [[spec.rows, spec.dim] for spec in specs],
+        "embedding_specs": [[spec.declared_rows, spec.dim] for spec in specs],
         "table_names": options.table_names,
         "optimizer": options.config.type.value,
         "weights_precision": SPARSE_TYPES[options.weights_precision].value,

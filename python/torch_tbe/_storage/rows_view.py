@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._config import checks
-from .._config.quantity import Quantity
+from .._config.ids import ids_of, keys_of, signed, tensor_of
+from .._config.quantity import COUNT, STAMP, WEIGHTS, Quantity
 from .._ops import allocate
 from .store import CachedStore
 
@@ -25,6 +26,7 @@ class RowsView:
 
     Shape:
         ``shape`` is that of the whole table: ``[rows, dim]``, or ``[rows]`` for a per-row state.
+        A hashed table claims 2⁶³ - 1 rows there, and takes no slice of ids.
 
     Example:
         >>> from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
@@ -53,6 +55,7 @@ class RowsView:
         self._layout = store.cache.row_layout(table)
         self.shape = torch.Size(quantity.shape(store.cache.options.specs[table]))
         self.dtype = quantity.dtype
+        self._is_hashed = self._layout.has_usage
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -80,8 +83,18 @@ class RowsView:
         ids, columns = self._split(index)
         values = allocate(repr(self), [ids.numel(), *self.shape[1:]], self.dtype, _HOST)
         for some, target in zip(self._chunks(ids.view(-1)), self._chunks(values), strict=True):
-            target.copy_(self._layout.unpack(self._store.read(self._table, some), self._quantity))
+            packed = self._store.read(self._table, some)
+            target.copy_(self._layout.unpack(packed, self._quantity))
+            if self._quantity.name == WEIGHTS and self._table in self._store.cache.options.counters:
+                target[self._await_admission(some, packed)] = 0
         return values.view(ids.shape + self.shape[1:])[(slice(None),) * ids.dim() + columns]
+
+    def _await_admission(self, ids: Tensor, packed: Tensor) -> Tensor:
+        options = self._store.cache.options
+        counters = options.counters[self._table]
+        counts = options.layout_of(counters).unpack(self._store.read(counters, ids), COUNT)
+        has_no_row = self._layout.unpack(packed, STAMP) == 0
+        return has_no_row & (counts < options.retentions[self._table].admit_after)
 
     def __setitem__(self, index: Any, values: Any) -> None:
         """Creates the rows. Their other quantities keep their values, or get their first."""
@@ -116,6 +129,11 @@ class RowsView:
         if not isinstance(index, slice):
             self._store.erase(self._table, self._own(self._ids_of(index)).view(-1))
             return
+        if self._is_hashed and index == slice(None):
+            for table in self._store.cache.options.with_counters(self._table):
+                for ids in self._store.ids(table):
+                    self._store.erase(table, ids)
+            return
         span = self._range(index)  # It may span 2^63 ids, so only those that exist are listed.
         for ids in self._store.ids(self._table):
             is_inside = (ids >= span.start) & (ids < span.stop)
@@ -124,7 +142,7 @@ class RowsView:
     def ids(self) -> Iterator[Tensor]:
         """The ids of the rows that exist, some at a time and in no promised order."""
         holds, chunks = self._holds, self._store.ids(self._table)
-        return chunks if holds is None else (ids[holds(self._table, ids)] for ids in chunks)
+        return (ids_of(ids if holds is None else ids[holds(self._table, ids)]) for ids in chunks)
 
     def items(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The same ids, with their values."""
@@ -160,7 +178,7 @@ class RowsView:
         """Refuses the ids of other ranks, which would read as rows that were never trained."""
         if self._holds is not None:
             flat = ids.view(-1)
-            for id in flat[~self._holds(self._table, flat)][:1].tolist():
+            for id in ids_of(flat[~self._holds(self._table, flat)][:1]).tolist():
                 raise IndexError(
                     f"id {id} of {self._label} belongs to another rank; ids() and items() give "
                     "this rank's rows, and a lookup gives any"
@@ -168,6 +186,11 @@ class RowsView:
         return ids
 
     def _range(self, index: slice) -> range:
+        if self._is_hashed:
+            raise IndexError(
+                f"{self._label} is hashed, so its ids form no range; give a list of ids, or use "
+                "items()"
+            )
         span = range(len(self))[index]
         if span.step < 0:
             raise IndexError("the step of a slice must be positive")
@@ -178,14 +201,16 @@ class RowsView:
             span = self._range(slice(None) if index is Ellipsis else index)
             ids = allocate(f"that slice of {self}", [len(span)], torch.int64, _HOST)
             return torch.arange(len(span), out=ids).mul_(span.step).add_(span.start)
-        if isinstance(index, int) and not 0 <= index < len(self):
+        if isinstance(index, int) and not self._is_hashed and not 0 <= index < len(self):
             raise IndexError(f"id {index} is outside the range [0, {len(self)}) of {self._label}")
         if index is None or isinstance(index, Tensor):
             checks.dense_tensor(index, "the index")
-        ids = torch.as_tensor(index, device=_HOST)
+        ids = signed(index if isinstance(index, Tensor) else tensor_of(index, _HOST))
         if ids.numel() > 0 and ids.dtype not in (torch.int32, torch.int64):
             raise IndexError(f"ids must be int32 or int64, not {ids.dtype}")
         ids = allocate(f"that index of {self}", ids.shape, torch.int64, _HOST).copy_(ids)
+        if self._is_hashed:
+            return keys_of(ids)
         for position in ((ids < 0) | (ids >= len(self))).view(-1).nonzero()[:1, 0].tolist():
             raise IndexError(
                 f"id {int(ids.view(-1)[position])} at position {position} is outside the range "

@@ -1,4 +1,4 @@
-"""The memory of a row cache: tables like any other to the ops, with a row for each slot."""
+"""The memory of the slots: tables like any other to the ops, with a row for each slot."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,8 +23,45 @@ def aligned(slots: int) -> int:
     return -(-slots // _ALIGNED_ROWS) * _ALIGNED_ROWS
 
 
-class Slots:
-    """A pool of ``counts[i]`` slots for the rows of ``layouts[i]``."""
+def _place(
+    rows: int, dim: int, places: Sequence[_ops.Place], quantities: Sequence[Quantity]
+) -> _ops.TablePlace:
+    """The last of ``places`` is that of the ids."""
+    rounds = any(quantity.dtype.itemsize == 2 for quantity in quantities)
+    return _ops.TablePlace(rows, dim, places[:-1], places[-1] if rounds else None)
+
+
+class StoreSlots:
+    """The arrays of a store in memory. They span all the rows that it may ever have."""
+
+    def __init__(
+        self, layouts: Sequence[RowLayout], counts: Sequence[int], store: _native.MemoryStore
+    ) -> None:
+        self._pools = [(each, n) for each, n in zip(layouts, counts, strict=True) if each.dim > 0]
+        self.buffers = [
+            torch.frombuffer(array, dtype=quantity.dtype)
+            for pool, (layout, _) in enumerate(self._pools)
+            for quantity, array in zip([*layout.quantities, _IDS], store.arrays(pool), strict=False)
+        ]
+
+    def places(self, first_buffer: int) -> list[_ops.TablePlace]:
+        result = []
+        for layout, rows in self._pools:
+            widths = [q.width(TableSpec(rows, layout.dim)) for q in [*layout.quantities, _IDS]]
+            places = [_ops.Place(first_buffer + i, 0, width) for i, width in enumerate(widths)]
+            result.append(_place(rows, layout.dim, places, layout.quantities))
+            first_buffer += len(places)
+        return result
+
+    def follow_current_stream(self) -> None:
+        pass
+
+
+class CacheSlots:
+    """A pool of ``counts[i]`` slots for the rows of ``layouts[i]``.
+
+    The pool of counters, which comes last, has nothing that the kernels see.
+    """
 
     def __init__(
         self, layouts: Sequence[RowLayout], counts: Sequence[int], device: torch.device
@@ -34,6 +71,7 @@ class Slots:
         self._pools = pools = [
             TableSpec(aligned(count), layout.dim)
             for count, layout in zip(counts, layouts, strict=True)
+            if layout.dim > 0
         ]
         self.buffers = [
             _ops.allocate(f"the cache of {q.name}", [q.split(pools).dev_size], q.dtype, device)
@@ -45,18 +83,20 @@ class Slots:
         pairs = zip(self._quantities, self.buffers, strict=True)
         views = [q.views(self._pools, lambda name, own=buffer: own) for q, buffer in pairs]  # type: ignore[misc]
         pools = []
-        for pool, (*arrays, ids) in enumerate(zip(*views, strict=True)):
-            layout = self._layouts[pool]
-            memory = layout.columns(arrays), ids.data_ptr(), ids.device.index
-            pools.append(_native.Pool(capacities[pool], self._counts[pool], layout.bytes, *memory))
+        for pool, layout in enumerate(self._layouts):
+            memory: tuple[list[tuple[int, int, int]], int, int | None] = [], 0, None
+            if layout.dim > 0:
+                *arrays, ids = (each[pool] for each in views)
+                memory = layout.columns(arrays), ids.data_ptr(), ids.device.index
+            sizes = capacities[pool], self._counts[pool], layout.bytes
+            pools.append(_native.Pool(*sizes, *memory, layout.has_usage))
         return pools
 
     def places(self, first_buffer: int) -> list[_ops.TablePlace]:
         """Each pool as a table, if ``buffers`` follow so many others."""
         names = [""] * first_buffer + buffer_names(self._quantities, self._pools)
-        rounds = any(quantity.dtype.itemsize == 2 for quantity in self._quantities)
         return [
-            _ops.TablePlace(rows, dim, places[:-1], places[-1] if rounds else None)
+            _place(rows, dim, places, self._quantities)
             for rows, dim, places, _ in _ops.places_in_flat_buffers(
                 self._pools, self._quantities, names
             )

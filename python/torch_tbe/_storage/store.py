@@ -8,12 +8,12 @@ from torch import Tensor
 
 from .. import _native
 from .cache import RowCache
+from .pools import NO_POOL
 from .protocol import BYTES_AT_ONCE
+from .tracker import Tracker
 
 
-def open_store(directory: str | None, read_only: bool = False) -> _native.Store:
-    if directory is None:
-        return _native.Store.in_memory()
+def open_store(directory: str, read_only: bool = False) -> _native.Store:
     return _native.Store.on_disk(os.fsencode(directory), read_only)
 
 
@@ -34,12 +34,16 @@ class DraftRows:
 
 
 class CachedStore:
-    """Ids are int64, contiguous, on the host and inside their table. Rows are packed, as uint8."""
+    """Ids are int64, contiguous, on the host and inside their table. Rows are packed, as uint8.
 
-    def __init__(self, cache: RowCache, store: _native.Store) -> None:
-        self.cache = cache
+    The tables of counters count as tables here.
+    """
+
+    def __init__(self, cache: RowCache, store: _native.Store, tracker: Tracker) -> None:
+        self.cache, self.tracker = cache, tracker
         self.edits = 0  # the number of changes to rows outside a step
-        self.row_bytes = [cache.row_layout(t).bytes for t in range(len(cache.options.specs))]
+        layouts, pools = cache.options.layouts, cache.options.table_pools
+        self.row_bytes = [0 if pool == NO_POOL else layouts[pool].bytes for pool in pools]
         self._store = store
 
     def rows_at_once(self, table: int) -> int:
@@ -61,19 +65,23 @@ class CachedStore:
     def read(self, table: int, ids: Tensor) -> Tensor:
         packed = ids.new_empty((len(ids), self.row_bytes[table]), dtype=torch.uint8)
         with self.cache:
-            self.cache.native.read(table, *_address_and_count(table, ids), packed.data_ptr())
+            self.tracker.native.read(*self._rows(table, ids), packed.data_ptr())
         return packed
 
     def write(self, table: int, ids: Tensor, packed: Tensor, is_edit: bool = True) -> None:
         packed = _checked_rows(table, ids, packed, self.row_bytes[table])
         with self.cache:
             self.edits += is_edit  # first, since a write that fails now is made later
-            self.cache.native.write(table, *_address_and_count(table, ids), packed.data_ptr())
+            self.tracker.native.write(*self._rows(table, ids), packed.data_ptr(), packed.shape[1])
 
     def erase(self, table: int, ids: Tensor) -> None:
         with self.cache:
             self.edits += 1
-            self.cache.native.erase(table, *_address_and_count(table, ids), self._store)
+            for some in ids.split(self.rows_at_once(table)):
+                self.tracker.native.erase(*self._rows(table, some))
+
+    def _rows(self, table: int, ids: Tensor) -> tuple[_native.RowSlots, int, int, int]:
+        return self.cache.native, table, *_address_and_count(table, ids)
 
     def write_back(self) -> None:
         """Afterwards the store has every change."""
@@ -92,6 +100,7 @@ class CachedStore:
         with self.cache:
             self.cache.native.discard_all()
             self._store.swap_rows(draft.native)
+            self.cache.follow_swapped_rows()
 
     def close(self) -> None:
         """Commits nothing."""
@@ -107,6 +116,6 @@ def _checked_rows(table: int, ids: Tensor, packed: Tensor, row_bytes: int) -> Te
 
 def _address_and_count(table: int, ids: Tensor) -> tuple[int, int]:
     is_plain = ids.dtype == torch.int64 and ids.is_cpu and ids.dim() == 1
-    if not (is_plain and ids.is_contiguous()) or bool((ids < 0).any()):
-        raise ValueError(f"ids of table {table} must be contiguous int64 from 0, on the host")
+    if not (is_plain and ids.is_contiguous()) or bool((ids == -1).any()):
+        raise ValueError(f"ids of table {table} must be contiguous int64 but -1, on the host")
     return ids.data_ptr(), len(ids)

@@ -1,14 +1,16 @@
 """Tables in a key-value store, behind the row cache. Only the rows that were trained exist."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from .. import _ops
+from .. import _native, _ops
+from .._config import checks
 from .._config.options import Options
 from .._config.quantity import Quantity
+from .._config.retention import Retention
 from .._config.specs import TableSpec
 from .._config.store_options import StoreOptions
 from .._interrupts import uninterrupted
@@ -19,6 +21,7 @@ from .protocol import LeasedRows, Storage
 from .rows_view import RowsView
 from .store import open_store
 from .store_group import Flush, StoreGroup
+from .usage import Usage
 
 
 class StoredStorage(Storage):
@@ -39,18 +42,28 @@ class StoredStorage(Storage):
         self.store, self.group = store, group
         self.cache, self.rows = store.cache, store.rows
         self._holds = holds
+        self.has_hashed_tables = self.cache.tracker is not None
 
     @classmethod
     def open(
-        cls, specs: list[TableSpec], options: Options, store_options: StoreOptions, clock: Clock
+        cls,
+        specs: list[TableSpec],
+        retentions: list[Retention],
+        options: Options,
+        store_options: StoreOptions,
+        clock: Clock,
     ) -> "StoredStorage":
         """A store that stands alone, at its newest commit."""
         require_storable(options)
         with uninterrupted(), contextlib.ExitStack() as unless_opened:
-            native = open_store(store_options.directory)
-            unless_opened.callback(native.close)
-            newest = next(iter(native.commits()), None)
-            store = PersistentStore(specs, options, store_options, clock, native, newest)
+            native, newest = None, None
+            if store_options.directory is not None:
+                native = open_store(store_options.directory)
+                unless_opened.callback(native.close)
+                newest = next(iter(native.commits()), None)
+            store = PersistentStore(
+                specs, retentions, options, store_options, clock, native, newest
+            )
             if newest is None:
                 flush = Flush([store])
                 flush.write()
@@ -71,6 +84,14 @@ class StoredStorage(Storage):
 
     def prefetch(self, batch: _ops.Batch) -> None:
         self.cache.prefetch(batch)
+
+    def skip_to(self, step: int, frozen: Collection[int]) -> None:
+        if self.has_hashed_tables:
+            now = int(self.store.clock.step)  # Rows must not have been seen in the future.
+            checks.integer(step, "the step of hashed tables", now, _native.MAX_HASHED_STEP)
+            with self.cache:
+                if step > now:
+                    self.rows.tracker.native.skip_to(self.cache.native, step, list(frozen))
 
     def ids(self, table: int) -> Iterator[Tensor]:
         return self.rows.ids(table)
@@ -94,6 +115,9 @@ class StoredStorage(Storage):
     def view(self, table: int, quantity: Quantity) -> RowsView:
         label = self.store.options.label(table)
         return RowsView(self.rows, table, label, quantity, self._holds, self)
+
+    def usage(self, table: int) -> Usage:
+        return Usage(self.rows, table, self._holds)
 
     def __reduce__(self) -> str:
         return self.group.__reduce__()

@@ -32,6 +32,13 @@ class OutputGradient(NamedTuple):
             with lease.cache:
                 lease.in_slots(self.batch, updates=True)
 
+    def unadmitted_ids(self) -> Tensor | None:
+        """Under admission, a flag for each id that trains no row. It may have to read the store."""
+        if (lease := self.lookup.lease) is None or not lease.cache.options.counters:
+            return None
+        with lease.cache:
+            return lease.in_slots(self.batch, updates=False).indices < 0
+
     def of_sample_weights(self, feature_requires_grad: Tensor | None = None) -> Tensor:
         lookup, batch = self.lookup, self.batch
         assert batch.sample_weights is not None

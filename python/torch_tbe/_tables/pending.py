@@ -53,6 +53,7 @@ class _PendingBatch(NamedTuple):
     values: Tensor
     max_gradient: float | None = None
     frozen: Collection[int] = ()
+    unadmitted_ids: Tensor | None = None
 
     @classmethod
     def of(cls, gradient: OutputGradient, frozen: Collection[int]) -> "_PendingBatch":
@@ -65,7 +66,19 @@ class _PendingBatch(NamedTuple):
             copy_when_written(values.detach()),
             lookup.max_gradient,
             lookup.layout.frozen().union(frozen),
+            gradient.unadmitted_ids(),
         )
+
+    def only_admitted(self) -> "_PendingBatch":
+        """An id that has read zeros has no gradient, so it must not count in a norm."""
+        if self.unadmitted_ids is None:
+            return self
+        indices = self.batch.indices.masked_fill(self.unadmitted_ids.to(self.values.device), -1)
+        return self._replace(batch=self.batch._replace(indices=indices))
+
+    def only_ids(self) -> "_PendingBatch":
+        batch = self.batch._replace(sample_weights=None)
+        return _PendingBatch(self.features, batch, self.values.new_empty(0), None, self.frozen)
 
     @classmethod
     def of_sums(cls, sums: RowGradients, copies: int = 1) -> "_PendingBatch":
@@ -82,6 +95,12 @@ class _PendingBatch(NamedTuple):
             batch, values = Batch._make([*moved, *batch[3:]]), values.to(device)
         lookup = lookup._replace(layout=layout, max_gradient=self.max_gradient)
         return OutputGradient(lookup, batch, values)
+
+
+class PendingUpdate(NamedTuple):
+    gradients: list[OutputGradient]
+    # Sums do not say how often an id was seen, so hashed tables also keep each lookup's ids.
+    lookups: list[OutputGradient]
 
 
 class PendingGradient:
@@ -107,6 +126,7 @@ class PendingGradient:
 
     def drop(self) -> None:
         self._batches: list[_PendingBatch] = []  # of one pass, until they are summed
+        self._seen: list[_PendingBatch] = []  # of all passes, if tables are hashed
         self._sums: RowGradients | None = None
         self._values: GradientValues | None = None
         self._needs_mean = False  # whether the replicas have not yet averaged all of it
@@ -153,7 +173,10 @@ class PendingGradient:
         if self._begin_update() is None:
             return
         self._passes += 1
-        if (old := self.sums()) is None:
+        old = self.sums()
+        if (first := gradients[0].lookup.lease) is not None and first.cache.tracker is not None:
+            self._seen += [each.only_ids() for each in batches]
+        if old is None:
             self._batches = batches
         else:
             both = RowGradients.join([old, self._sum(batches)])
@@ -186,7 +209,7 @@ class PendingGradient:
         return begin_update()
 
     def _sum(self, batches: Sequence[_PendingBatch]) -> RowGradients:
-        gradients = [each.on(self._lookup()) for each in batches]
+        gradients = [each.only_admitted().on(self._lookup()) for each in batches]
         if gradients[0].lookup.raises_late() and any(map(_is_bad, gradients)):
             nothing = gradients[0].values.new_empty(0, dtype=torch.float32)
             return RowGradients(nothing.long(), nothing, [0] * len(self._lookup().layout.tables))
@@ -201,13 +224,15 @@ class PendingGradient:
             self._values = GradientValues.of(sums, self._lookup().layout.dims(), self.shards)
         return self._values
 
-    def for_update(self) -> list[OutputGradient]:
+    def for_update(self) -> PendingUpdate:
         """With the rate and hyper-parameters as they are now. Empty if there is no gradient."""
         if not self.exists():
-            return []
+            return PendingUpdate([], [])
         self._take_mean()
-        batches = self._batches if self._sums is None else [_PendingBatch.of_sums(self._sums)]
-        return [each.on(self._lookup()) for each in batches]
+        if self._sums is None:
+            return PendingUpdate([each.on(self._lookup()) for each in self._batches], [])
+        sums = _PendingBatch.of_sums(self._sums).on(self._lookup())
+        return PendingUpdate([sums], [each.on(self._lookup()) for each in self._seen])
 
 
 def _is_bad(gradient: OutputGradient) -> bool:

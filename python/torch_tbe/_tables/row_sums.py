@@ -41,7 +41,7 @@ def _without_cache(gradient: OutputGradient, specs: Sequence[TableSpec]) -> Outp
 
 
 def _sum_any_ids(gradient: OutputGradient) -> RowGradients:
-    """The op cannot sort ids of 63 bits, so each id is replaced by its rank in its table."""
+    """The op cannot sort ids of 64 bits, so each id is replaced by its rank in its table."""
     lookup, batch, values, _ = gradient
     layout, dims = lookup.layout, lookup.layout.dims()
     indices, offsets, *_ = _ops.repair_batch(
@@ -74,9 +74,11 @@ def _ids_by_table(batch: Batch, layout: TableLayout) -> list[list[Tensor]]:
 
 
 def _replace_by_ranks(parts: list[Tensor], like: Tensor) -> Tensor:
-    """Returns the distinct ids. Padding sorts before them, and so stays -1."""
+    """Returns the distinct ids. Padding is not among them, and stays -1."""
     ids, ranks = torch.cat([like.new_full([1], -1), *parts]).unique(return_inverse=True)
+    padding = ranks[0]
+    ranks = (ranks - (ranks > padding).long()).masked_fill_(ranks == padding, -1)
     for part, own in zip(parts, ranks[1:].split(list(map(len, parts)) or [0]), strict=False):
-        torch.sub(own, 1, out=part)
-    distinct: Tensor = ids[1:]
+        part.copy_(own)
+    distinct: Tensor = ids[ids != -1]
     return distinct

@@ -16,6 +16,7 @@ from .. import _ops
 from .._config import checks
 from .._config.entries import ANCHOR_NAME
 from .._config.enums import BoundsCheckMode, PoolingMode
+from .._config.ids import signed
 from .._config.optim_type import OptimType
 from .._config.optimizer import MAX_STEP, RuleArguments
 from .._config.options import Options
@@ -107,6 +108,8 @@ class TableSet:
         self, indices: Tensor, offsets: Tensor, weights: Tensor | None, sizes: BatchSizes | None
     ) -> Batch:
         dims, mode = self.feature_dims, self._pooling_mode
+        if self.storage.has_hashed_tables:
+            indices = signed(indices)
         if sizes is None:
             if mode == _SEQUENCE:
                 return Batch(indices, offsets, weights, [], mode, [indices.numel(), dims[0]])
@@ -297,7 +300,10 @@ class TableSet:
         return int(self.clock.step)
 
     def set_step(self, step: object) -> None:
-        self.clock.step.fill_(checks.integer(step, "step", 0, MAX_STEP))
+        step = checks.integer(step, "step", 0, MAX_STEP)
+        with uninterrupted():
+            self.storage.skip_to(step, self.frozen)
+            self.clock.step.fill_(step)
 
     def set_learning_rate(self, value: object) -> None:
         rate = checks.non_negative(value, "learning_rate")

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from .. import _ops
+from .._interrupts import uninterrupted
 from .._ops import TableLayout
 from .._torch_internals import is_any_autocast_enabled, static_integers
 from .backward_pass import leave_for_the_end
 from .gradient import OutputGradient, merge
-from .pending import PendingGradient
+from .pending import PendingGradient, PendingUpdate
 
 _by_key: "weakref.WeakValueDictionary[int, Updater]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
@@ -118,6 +119,8 @@ class Updater:
         """For the update of this backward pass. A pending gradient needs them only at its step."""
         if self.pending is None:
             gradient.fetch_rows()
+        else:
+            gradient.unadmitted_ids()
 
     def defer_update(self, gradient: OutputGradient) -> None:
         # Under functional_call, the lookups of one module may read different buffers.
@@ -159,37 +162,55 @@ class Updater:
         assert self.pending is not None
         self.pending.add(gradients, self.frozen)
 
-    def prepare_step(self) -> list[OutputGradient]:
+    def prepare_step(self) -> PendingUpdate:
         """The pending gradient, whose rows stay at hand for as long as the result is kept."""
         with self._lock:
-            gradients = [] if self.pending is None else self.pending.for_update()
-            for gradient in gradients:
+            update = PendingUpdate([], []) if self.pending is None else self.pending.for_update()
+            for gradient in itertools.chain(*update):
                 gradient.fetch_rows()
-            return gradients
+            return update
 
     def step(self, preparing: AbstractContextManager[None]) -> None:
         """Applies the pending gradient and uses it up. All that can fail is in ``preparing``."""
         with self._lock:
             with preparing:
-                gradients = self.prepare_step()
-            if gradients and self.pending is not None:
+                update = self.prepare_step()
+            if update.gradients and self.pending is not None:
                 self.pending.drop()
-                self.update(gradients)
+                self.update(*update)
 
-    def update(self, gradients: Sequence[OutputGradient]) -> None:
-        """Applies the rule once, to the sum of these gradients of the same rows."""
+    def update(
+        self, gradients: Sequence[OutputGradient], lookups: Sequence[OutputGradient] = ()
+    ) -> None:
+        """Applies the rule once, to the sum of these gradients of the same rows.
+
+        Hashed tables count the ids of ``lookups`` as seen; by default, those of the gradients.
+        """
         if (first := gradients[0].lookup.lease) is None:
             self._apply(gradients[0] if len(gradients) == 1 else merge(gradients))
             return
-        leases: list[Any] = [each.lookup.lease for each in gradients]
-        with first.cache:
+        cache, both = first.cache, [*gradients, *lookups]
+        leases: list[Any] = [each.lookup.lease for each in both]
+        with cache:
             in_slots = [
                 OutputGradient(each.lookup, lease.in_slots(each.batch, updates=True), each.values)
-                for each, lease in zip(gradients, leases, strict=True)
+                for each, lease in zip(both, leases, strict=True)
             ]
-            self._apply(merge(in_slots))
+            merged = merge(in_slots[: len(gradients)])
+            if cache.tracker is None:
+                self._apply(merged)
+            elif self.still_trainable(merged.lookup.layout) is not None:
+                seen = list(map(self._as_seen, lookups or gradients))
+                with uninterrupted():
+                    self._apply(merged)
+                    cache.tracker.count_step(cache.native, seen, self.frozen)
         for lease in leases:
             lease.release()
+
+    def _as_seen(self, gradient: OutputGradient) -> tuple[Any, list[int]]:
+        lease, layout = gradient.lookup.lease, self.still_trainable(gradient.lookup.layout)
+        assert lease is not None
+        return lease.native(), [] if layout is None else layout.trainable()
 
     def _apply(self, gradient: OutputGradient) -> None:
         lookup, batch, values, grouping = gradient

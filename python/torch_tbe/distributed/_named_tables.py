@@ -1,6 +1,7 @@
 """What ``EmbeddingTables`` and ``ShardedEmbeddingBags`` share: tables and features by name."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ from torch.optim.swa_utils import AveragedModel
 
 from .._config.entries import ANCHOR_NAME, VERSION_KEY, is_loaded_apart
 from .._config.enums import PoolingMode
+from .._config.ids import signed
 from .._config.table import Feature, Table, list_features
 from .._interop.features import Ids, read_features
 from .._interop.wrappers import KnowsItsWrappers
+from .._modules.hashed import HashedTableMethods, TableKey
+from .._storage.usage import Usage
 from .._tables import parameters
 from .._tables.pending_parameter import PendingParameters
 from .._tables.transaction import Transaction
@@ -27,7 +31,7 @@ from ._shards.stored import StoredShards
 Features = list[tuple[Feature, Ids]]
 
 
-class NamedTables(KnowsItsWrappers):
+class NamedTables(KnowsItsWrappers, HashedTableMethods):
     """A subclass makes the groups of its tables, and passes them to ``_hold``."""
 
     # These two lists are for this package, and are no public names.
@@ -78,6 +82,23 @@ class NamedTables(KnowsItsWrappers):
             raise ValueError(f"no table is named {table!r}; the tables are {list(self._places)}")
         return self._places[table]
 
+    def _hashed_tables(self) -> dict[TableKey, Usage]:
+        return {
+            table.name: shards.storage.usage(position)
+            for shards in self.stored_shards
+            for position, table in enumerate(shards.group.tables)
+            if table.rows is None
+        }
+
+    def _together(self) -> AbstractContextManager[None]:
+        return self._ranks.together()
+
+    def _gather(self, own: Tensor) -> list[Tensor]:
+        return self._ranks.exchange_parts([own] * self._ranks.size)
+
+    def _scatter(self, parts: list[Tensor]) -> list[Tensor]:
+        return self._ranks.exchange_parts(parts)
+
     @property
     def feature_names(self) -> list[str]:
         """In the order of the output. One that reads several tables is ``<feature>@<table>``."""
@@ -108,8 +129,9 @@ class NamedTables(KnowsItsWrappers):
             table: Its name.
             vectors: A tensor or array with a row for each id. It is read in slices, so it may map
                 a file.
-            ids: The rows to set, as int64; by default, all.
+            ids: The rows to set, as int64 or uint64; by default, all.
         """
+        ids = signed(ids)
         with self._ranks.together():
             pretrained.check_vectors(*self._place(table), vectors, ids)
         with self._ranks.together():

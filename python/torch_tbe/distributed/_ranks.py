@@ -86,6 +86,20 @@ class Ranks:
         """Every rank's 1-D ``data``, whose lengths are ``sizes``."""
         return self.exchange(data.repeat(self.size), [len(data)] * self.size, sizes)
 
+    def exchange_parts(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        """Sends rank ``r`` the ``r``-th of these host tensors, which may differ in length."""
+        if self.size == 1:
+            return list(parts)
+        sent = [len(part) for part in parts]
+        received = self.exchange_counts(torch.tensor(sent, device="cpu")).tolist()
+        data = self.exchange(torch.cat(list(parts)).to(self.device), sent, received)
+        return list(data.cpu().split(received))
+
+    def gather_numbers(self, numbers: list[int]) -> list[list[int]]:
+        """Every rank's integers, however many each has."""
+        own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        return [part.tolist() for part in self.exchange_parts([own] * self.size)]
+
     def gather_values(self, value: Any) -> list[Any]:
         """Every rank's ``value``, by way of JSON. Costs one collective if all are ``None``."""
         if self.size == 1:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..._config import checks
 from ..._config.entries import entries_under, mark_loaded_apart
 from ..._config.quantity import PREV_ITER
+from ..._config.table import rows_of
 from ..._interrupts import interruptible_at_checks
 from ..._modules.ssd import SSDTableBatchedEmbeddingBags
 from ..._tables.transaction import Transaction
@@ -207,7 +208,9 @@ def _add_last_updates(reader: Reader, module: _ShardedModule) -> None:
         for table in [] if shards.group.names_optimizer else shards.group.tables:
             key = f"{state_dict.TABLES_KEY}.{table.name}.{PREV_ITER.name}"
             if module.name + key in reader:
-                module.entries[key] = reader.last_updates(module.name + key, table.rows, table.dim)
+                module.entries[key] = reader.last_updates(
+                    module.name + key, rows_of(table), table.dim
+                )
 
 
 def _require(reader: Reader, values: Mapping[str, Any]) -> None:

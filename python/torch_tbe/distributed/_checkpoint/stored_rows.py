@@ -11,7 +11,7 @@ from ..._config.entries import Entries
 from ..._config.enums import WeightDecayMode
 from ..._config.optimizer import read_optimizer
 from ..._config.quantity import PREV_ITER
-from ..._config.row_layout import RowLayout
+from ..._config.row_layout import USAGE_BYTES, RowLayout
 from ..._storage.persistent import Draft, PersistentStore
 from ..._storage.store import CachedStore
 from ..._storage.store_group import Flush
@@ -99,8 +99,9 @@ def prepare_sharded(
         if store not in drafts:
             with ranks.together():
                 drafts[store] = transaction.hold(store.draft(transaction.progress_of(store.clock)))
-        pieces, placement = reader.records(name, ranks.rank, ranks.size), shards.placements[table]
-        if not shards.group.names_optimizer:
+        pieces = reader.records(name, ranks.rank, ranks.size)
+        placement = shards.placements[entry.position]
+        if not shards.group.names_optimizer and table == entry.position:
             pieces = _without_states(pieces, reader, name.removesuffix("rows"), entry)
         deliver(shards, table, placement, pieces, drafts[store].rows, _values.PIECE_BYTES)
 
@@ -128,7 +129,9 @@ def _without_states(
             rows = layout.unpack(packed := records[:, ID_BYTES:], weights)
             _ops.apply_decay(rows, layout.unpack(packed, PREV_ITER), decay)
             layout.pack(packed, weights, rows)
-        yield records[:, : ID_BYTES + own.bytes].contiguous()
+        usage = USAGE_BYTES if own.has_usage else 0
+        parts = records[:, : ID_BYTES + own.bytes - usage], records[:, records.shape[1] - usage :]
+        yield torch.cat(parts, 1)
 
 
 class Unsharded(NamedTuple):
@@ -146,17 +149,19 @@ class Unsharded(NamedTuple):
     def record_name(self) -> str:
         return f"{self.prefix}_record"
 
-    def _rows_name(self, table: int) -> str:
-        return f"{self.prefix}_rows.{table}"
+    def _names(self) -> dict[int, str]:
+        """The entry of each of the store's tables."""
+        names = {table: f"{self.prefix}_rows.{table}" for table in range(len(self.store.specs))}
+        counters = self.store.cache.options.counters
+        return names | {own: f"{self.prefix}_counters.{table}" for table, own in counters.items()}
 
     def entries(self, ranks: Ranks) -> dict[str, Any]:
         """On several ranks, each has a store of its own."""
         rows = self.store.rows
         entries: dict[str, Any] = {self.record_name: (self.store.current_record().encode(),)}
-        for table in range(len(self.store.specs)):
+        for table, name in self._names().items():
             count = sum(map(len, rows.ids(table)))
-            records = _Records(rows, table, rows.ids(table), range(count), count)
-            entries[self._rows_name(table)] = records
+            entries[name] = _Records(rows, table, rows.ids(table), range(count), count)
         return {per_rank.own_name(name, ranks): entry for name, entry in entries.items()}
 
     def prepare(self, reader: Reader, transaction: Transaction) -> None:
@@ -164,17 +169,20 @@ class Unsharded(NamedTuple):
         reader.load(saved)
         (record,) = saved[self.record_name]
         draft = transaction.hold(self.store.draft_of_record(record, reader.directory))
-        names = map(self._rows_name, range(len(self.store.specs)))
-        fill_draft(reader, list(names), self.store, draft, transaction)
+        fill_draft(reader, self._names(), self.store, draft, transaction)
         transaction.resume(self.tables, draft.progress)
 
 
 def fill_draft(
-    reader: Reader, names: list[str], store: PersistentStore, draft: Draft, transaction: Transaction
+    reader: Reader,
+    names: Mapping[int, str],
+    store: PersistentStore,
+    draft: Draft,
+    transaction: Transaction,
 ) -> None:
     """For a store that stands alone. ``names`` has the entry of each of its tables."""
     transaction.flush(Flush([store])).drafts[store] = draft
-    for table, name in enumerate(names):
+    for table, name in names.items():
         reader.require_whole(name)
         for records in reader.records(name, 0, 1):
             write_records(draft.rows, table, records)

@@ -83,7 +83,11 @@ def _prepare(
         _read_in_place(reader, tables, prefixes, tables.options.quantities, transaction)
     else:
         draft = transaction.hold(store.draft(progress))
-        fill_draft(reader, [f"{at}rows" for at in prefixes], store, draft, transaction)
+        entries = {table: f"{at}rows" for table, at in enumerate(prefixes)}
+        entries |= {
+            own: f"{prefixes[t]}counters" for t, own in store.cache.options.counters.items()
+        }
+        fill_draft(reader, entries, store, draft, transaction)
     transaction.resume(tables, progress)
 
 

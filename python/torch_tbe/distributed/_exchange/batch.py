@@ -11,7 +11,8 @@ from torch import Tensor
 from ... import _native, _ops
 from ..._config import checks
 from ..._config.enums import SPARSE_TYPES, BoundsCheckMode, PoolingMode
-from ..._config.table import Feature
+from ..._config.ids import signed
+from ..._config.table import Feature, rows_of
 from ..._interop.features import Ids, pack
 from ..._interop.jagged import is_keyed_jagged, read_keyed_jagged
 from ..._torch_internals import write_count
@@ -56,6 +57,7 @@ class BatchReader:
         self.ignores_faults = self._mode in ("IGNORE", "NONE")
         self.fault_count = 0
         self._ranks_that_warned: set[int] = set()
+        self._has_hashed_tables = any(feature.table.rows is None for feature in features)
         self.padded_tables = [f.table.name for f in features if f.table.padding_idx is not None]
 
     def read(
@@ -74,6 +76,7 @@ class BatchReader:
             )
         if offsets is None and is_keyed_jagged(indices):
             indices, offsets, sample_weights, sizes = self._unpack(indices, sample_weights, sizes)
+        given, indices = indices, signed(indices) if self._has_hashed_tables else indices
         self._require("indices", indices, _INTEGER_TYPES)
         self._require("offsets", offsets, _INTEGER_TYPES)
         if sample_weights is not None:
@@ -90,7 +93,7 @@ class BatchReader:
             self._bag_counts(len(offsets), sizes),
             sizes is not None,
             _versions(tensors),
-            (tensors, None),
+            ((given, *tensors[1:]), None),
         )
 
     def _read_named(self, named: NamedBatch) -> LocalBatch:
@@ -176,7 +179,7 @@ class BatchReader:
         repaired = _ops.repair_batch(
             batch.indices,
             batch.offsets,
-            feature_rows=[feature.table.rows for feature in self.features],
+            feature_rows=[rows_of(feature.table) for feature in self.features],
             batch_sizes=batch.bag_counts,
             report_faults=True,
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..._config.enums import PoolingMode
-from ..._config.table import Feature
+from ..._config.table import Feature, rows_of
 from ..._ops.exchange import NOT_REPLICATED, FeatureSharding, Route
 from .._planning.groups import Group
 from .._planning.placements import (
@@ -64,7 +64,9 @@ class Routes:
                 owners = list(holders(placement, ranks.size))
             kind = len(owners), isinstance(placement, RowWise), group.on_ssd
             replica = self.lookups[lookup].replicas.get(position, NOT_REPLICATED)
-            shardings.append(FeatureSharding(table.rows, table.dim, pooling.value, *kind, replica))
+            shardings.append(
+                FeatureSharding(rows_of(table), table.dim, pooling.value, *kind, replica)
+            )
             blocks = column_blocks(table.dim, column_shards(placement))
             for shard, rank in enumerate(owners):
                 columns = blocks[shard % len(blocks)]
@@ -80,7 +82,7 @@ class Routes:
         self.world = [ranks.rank, ranks.size, len(self.lookups)]
         self.max_gradients = limits if min(limits) < math.inf else []
         self.most_column_shards = max(1 if s.splits_rows else s.shards for s in shardings)
-        is_narrow = all(sharding.rows < 2**31 for sharding in shardings)
+        is_narrow = all(0 < sharding.rows < 2**31 for sharding in shardings)
         self.id_type = torch.int32 if is_narrow else torch.int64
 
         firsts = [0, *accumulate(s.shards if s.splits_rows else 1 for s in shardings)]

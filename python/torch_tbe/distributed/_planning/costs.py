@@ -10,9 +10,9 @@ from torch import Tensor
 from ... import _native
 from ..._config import checks
 from ..._config.enums import PoolingMode
-from ..._config.specs import TableSpec
-from ..._config.table import Table, features_of
-from ..._storage.cache import CacheOptions
+from ..._config.row_layout import USAGE_BYTES
+from ..._config.table import Table, features_of, retention_of, rows_of, spec_of
+from ..._storage.persistent import cache_options_of
 from .groups import Group
 from .placements import Placement, Replicated, RowWise, column_blocks, column_shards, holders
 
@@ -69,14 +69,18 @@ class Costs:
     ) -> None:
         self.groups, self.world_size, self.batch_size = groups, world_size, batch_size
         self.tables = {table.name: (table, group) for group in groups for table in group.tables}
-        self._id_bytes = 4 if all(table.rows < 2**31 for table, _ in self.tables.values()) else 8
-        # How many a hashed table will have is unknown, unless the user says so.
-        self.rows = {n: t.rows for n, (t, _) in self.tables.items() if t.rows <= _native.MAX_ROWS}
+        most = {name: spec_of(table).most_rows for name, (table, _) in self.tables.items()}
+        self._id_bytes = 4 if max(most.values(), default=0) < 2**31 else 8
+        # How many a hashed table will have is unknown, unless it has a cap or the user says so.
+        self.rows = {name: rows for name, rows in most.items() if rows <= _native.MAX_ROWS}
+        self.rows |= {
+            n: retention_of(t).max_rows for n, (t, _) in self.tables.items() if t.max_rows
+        }
         for name, rows in (expected_rows or {}).items():
             if name not in self.tables or not self.tables[name][1].on_ssd:
                 raise ValueError(f"expected_rows names {name!r}, which is no stored table")
             label = f"expected_rows of table {name!r}"
-            self.rows[name] = checks.integer(rows, label, 1, self.tables[name][0].rows)
+            self.rows[name] = checks.integer(rows, label, 1, most[name])
 
     def nothing(self) -> Tensor:
         return numbers([0] * len(RankLoad._fields)).repeat(self.world_size, 1)
@@ -85,9 +89,7 @@ class Costs:
         """Every rank has a stored group's cache and write buffers, whatever rows it holds."""
         assert group.store_options is not None
         store, options = group.store_options, group.options_of_shards()
-        specs = [TableSpec(table.rows, table.dim) for table in group.tables]
-        features, sizes = options.feature_table_map, (store.cache_size, store.cache_algorithm)
-        cache = CacheOptions(specs, range(len(specs)), features, options.quantities, *sizes)
+        cache = cache_options_of(group.specs, group.retentions, options, store)
         result = self.nothing()
         result[:, DEVICE] = cache.most_bytes()
         result[:, HOST] = 0 if store.directory is None else _WRITE_BUFFER_BYTES
@@ -95,8 +97,8 @@ class Costs:
 
     def row_bytes(self, name: str, columns: int) -> list[float]:
         """On the device, the host and the SSD."""
-        group = self.tables[name][1]
-        size = group.row_bytes(columns)
+        table, group = self.tables[name]
+        size = group.row_bytes(columns) + (USAGE_BYTES if table.rows is None else 0)
         if group.store_options is None:
             return [size, 0, 0]
         if group.store_options.directory is None:
@@ -122,14 +124,16 @@ class Costs:
         count, row_shards = len(ranks), len(ranks) if isinstance(placement, RowWise) else 1
         rows = self.rows_per_shard(name, numbers([row_shards])).expand(count)
         if not group.on_ssd and row_shards > 1:  # the last blocks are shorter
-            rows = (table.rows - rows * torch.arange(count, device="cpu")).clamp(0, int(rows[0]))
+            rows = (rows_of(table) - rows * torch.arange(count, device="cpu")).clamp(
+                0, int(rows[0])
+            )
         widths = list(map(len, column_blocks(table.dim, column_shards(placement))))
         result[ranks, :LOOKUPS] = rows[:, None] * numbers([self.row_bytes(name, w) for w in widths])
         result[ranks, LOOKUPS] = self.lookups(name) / count
 
         ids = self._bags(table) * table.pooling_factor / row_shards  # from each rank to each shard
         if isinstance(placement, Replicated):
-            touched = table.rows * -math.expm1(-ids / table.rows)
+            touched = rows_of(table) * -math.expm1(-ids / rows_of(table))
             size = _ROW_NUMBER_BYTES + table.dim * _FLOAT_BYTES
             result[:, TRAFFIC] = (self.world_size - 1) * touched * size
             return result

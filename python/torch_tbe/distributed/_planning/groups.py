@@ -10,8 +10,9 @@ import torch
 
 from ... import _native
 from ..._config import checks
-from ..._config.enums import BoundsCheckMode, EmbeddingLocation
+from ..._config.enums import BackendType, BoundsCheckMode, EmbeddingLocation
 from ..._config.options import DEFAULT_LEARNING_RATE, Options, read_options
+from ..._config.retention import Retention
 from ..._config.specs import TableSpec
 from ..._config.store_options import StoreOptions, read_store_options
 from ..._config.table import (
@@ -21,6 +22,8 @@ from ..._config.table import (
     list_features,
     location_of,
     read_table,
+    retention_of,
+    spec_of,
 )
 from ..._interop import fbgemm_arguments
 
@@ -33,6 +36,7 @@ _SET_ELSEWHERE = {
     "table_names": "Table's name",
     "feature_table_map": "Table's features",
     "device": "the argument device",
+    **{name: f"Table's {name}" for name in Retention._fields},
 }
 
 
@@ -54,6 +58,14 @@ class Group:
     @property
     def names(self) -> list[str]:
         return [table.name for table in self.tables]
+
+    @property
+    def specs(self) -> list[TableSpec]:
+        return list(map(spec_of, self.tables))
+
+    @property
+    def retentions(self) -> list[Retention]:
+        return list(map(retention_of, self.tables))
 
     def row_bytes(self, columns: int) -> int:
         return sum(
@@ -112,6 +124,8 @@ def _arguments_of(table: Table, shared: Mapping[str, Any]) -> dict[str, Any]:
     own = table.fused_params or {}
     if table.storage is None and {**shared, **own}.keys() & _PUT_ON_SSD:
         return {**shared, **own}
+    if table.rows is None:
+        return {**shared, **own, "backend_type": BackendType.DRAM}
     allowed = _OF_MANAGED_CACHING if table.storage == EmbeddingLocation.MANAGED_CACHING else ()
     suited = {n: v for n, v in shared.items() if n in allowed or not n.startswith(_STORE_PREFIXES)}
     return {**suited, **own}

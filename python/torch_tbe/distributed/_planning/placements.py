@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..._config import checks
-from ..._config.table import Table
+from ..._config.table import Table, rows_of
 
 
 @dataclass(frozen=True)
@@ -123,10 +123,12 @@ def column_blocks(dim: int, count: int) -> list[range]:
 def boxes(table: Table, placement: Placement, world_size: int) -> dict[int, Box]:
     """The shard of each rank that holds one, for a table in memory."""
     ranks = holders(placement, world_size)
-    rows, columns = [range(table.rows)] * len(ranks), [range(table.dim)] * len(ranks)
+    rows, columns = [range(rows_of(table))] * len(ranks), [range(table.dim)] * len(ranks)
     if isinstance(placement, RowWise):
-        size = -(-table.rows // len(ranks))  # as the bucketize op has it
-        rows = [range(table.rows)[block * size : (block + 1) * size] for block in range(len(ranks))]
+        size = -(-rows_of(table) // len(ranks))  # as the bucketize op has it
+        rows = [
+            range(rows_of(table))[block * size : (block + 1) * size] for block in range(len(ranks))
+        ]
     if isinstance(placement, ColumnWise):
         columns = column_blocks(table.dim, len(ranks))
     return {rank: Box(r, c) for rank, r, c in zip(ranks, rows, columns, strict=True) if r}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..._config.checks import format_bytes
+from ..._config.table import spec_of
 from .costs import LOOKUPS, Costs, RankLoad
 from .groups import Group
 from .placements import ColumnWise, Placement, RowWise, holders, read_placement
@@ -60,7 +61,7 @@ class ShardingPlan(Mapping[str, Placement]):
             table, _ = self.costs.tables[name]
             size = format_bytes(int(self.costs.of(name, placement)[:, :LOOKUPS].sum()))
             where = [type(placement).__name__, self._ranks(placement)]
-            shape = [f"{table.rows:,}", str(table.dim)]
+            shape = ["hashed" if table.rows is None else f"{table.rows:,}", str(table.dim)]
             tables.append([name, *shape, *where, size if name in self.costs.rows else "unknown"])
         loads = self.loads()
         lookups = sum(load.lookups for load in loads) or 1
@@ -87,7 +88,7 @@ def costs_like(plan: object, groups: Sequence[Group], world_size: int) -> Costs:
     """With the batch size and the expected rows that ``plan`` was made for, if it has any."""
     if not isinstance(plan, ShardingPlan):
         return Costs(groups, world_size)
-    stored = {table.name: table.rows for g in groups if g.on_ssd for table in g.tables}
+    stored = {t.name: spec_of(t).most_rows for g in groups if g.on_ssd for t in g.tables}
     expected = {name: min(n, stored[name]) for name, n in plan.costs.rows.items() if name in stored}
     return Costs(groups, world_size, plan.costs.batch_size, expected)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._config import checks
-from ..._config.table import Table
+from ..._config.table import Table, rows_of
 from .costs import DEFAULT_BATCH_SIZE, DEVICE, LOOKUPS, TRAFFIC, Costs, numbers
 from .groups import read_tables
 from .memory import KINDS, RankMemory, no_room_for, read_limits, require_room
@@ -164,7 +164,7 @@ class _Planner:
         fits = room.sort(descending=True).values >= self._costs.rows_per_shard(name, self._counts)
         table, group = self._costs.tables[name]
         counts: list[int] = (
-            (fits if group.on_ssd else fits[: table.rows]).nonzero()[:, 0] + 1
+            (fits if group.on_ssd else fits[: rows_of(table)]).nonzero()[:, 0] + 1
         ).tolist()
         return next(
             (count for count in counts if count >= at_least), counts[-1] if counts else None

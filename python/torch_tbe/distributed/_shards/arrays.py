@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._config.optimizer import OptimizerConfig
 from ..._config.quantity import WEIGHTS, Quantity
-from ..._config.table import Table
+from ..._config.table import Table, rows_of
 from ..._storage.protocol import ArrayStorage
 from .._planning.placements import Box, Placement, boxes, column_blocks, column_shards
 from .._ranks import Ranks
@@ -45,11 +45,11 @@ class ArrayShards(Shards):
         for quantity, local in zip(self.storage.quantities, self._views(table), strict=True):
             shape: Sequence[int]
             if not quantity.per_row:
-                shape, corner = (config.rows, config.dim), [box.rows.start, box.columns.start]
+                shape, corner = (rows_of(config), config.dim), [box.rows.start, box.columns.start]
             elif len(blocks) == 1:
-                shape, corner = (config.rows,), [box.rows.start]
+                shape, corner = (rows_of(config),), [box.rows.start]
             else:
-                shape, local = (config.rows, len(blocks)), local[:, None]
+                shape, local = (rows_of(config), len(blocks)), local[:, None]
                 corner = [0, blocks.index(box.columns) if box.rows else 0]
             key = key_of(quantity)
             values = result[key] = ShardedValues(shape, local.detach(), corner)

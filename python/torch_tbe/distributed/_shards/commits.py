@@ -23,6 +23,7 @@ class Stamp(NamedTuple):
     members: list[str]  # the groups that took part
     holders: dict[str, list[int]]  # per table, the ranks that its ids are hashed to
     is_first: bool = False  # the group's stores were new, so they hold nothing
+    has_copies: bool = False  # a reshard made it, so a store may have rows that belong elsewhere
 
     @classmethod
     def of_version_1(cls, step: int, holders: dict[str, list[int]]) -> "Stamp":
@@ -88,8 +89,10 @@ class ShardStores(StoreGroup):
             ranks = stamp.holders
             if plan is not None:
                 ranks = {name: list(holders(plan[name], self._ranks.size)) for name in ranks}
-            is_first = store in new_stores
-            stamps[store] = Stamp(tag, number, stamp.group, members, ranks, is_first)._asdict()
+            is_first, has_copies = store in new_stores, ranks != stamp.holders
+            stamps[store] = Stamp(
+                tag, number, stamp.group, members, ranks, is_first, has_copies
+            )._asdict()
         return Flush(self.stores, stamps)
 
     def _flush_before_closing(self, is_dropped: bool) -> None:

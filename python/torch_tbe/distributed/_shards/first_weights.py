@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._config.optimizer import MAX_STEP
-from ..._config.table import Table, initial_range
+from ..._config.table import Table, initial_range, rows_of
 from .._planning.placements import Box, overlap, within
 
 # Every block of rows has a seed of its own. Changing its size changes every table's values.
@@ -29,7 +29,7 @@ def initialise(weights: Tensor, table: Table, box: Box, seed: int) -> None:
     first_seed = zlib.crc32(f"{seed} {table.name}".encode())
     values = torch.empty(0, dtype=torch.float32, device="cpu")
     for block in range(box.rows.start // size, (box.rows.stop - 1) // size + 1):
-        rows = range(table.rows)[block * size : (block + 1) * size]
+        rows = range(rows_of(table))[block * size : (block + 1) * size]
         _fill(values.resize_(len(rows), table.dim), table, first_seed + block)
         own = overlap(rows, box.rows)
         columns = within(box.columns, range(table.dim))

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from ... import _native
 from ..._config import checks
-from ..._config.specs import TableSpec
 from ..._interrupts import interruptible_at_checks
 from ..._storage.clock import Clock
 from ..._storage.module_tensors import ModuleTensors
@@ -129,6 +128,11 @@ def open_stored(
 
         for g, stamp in chosen.items():
             stores[g].keep_only(found[g].number_of(stamp))
+        if with_copies := [opened[g] for g, stamp in chosen.items() if stamp.has_copies]:
+            with ranks.together():  # They would count among the rows of a hashed table.
+                for shards in with_copies:
+                    for table in (t for t, spec in enumerate(shards.group.specs) if spec.is_hashed):
+                        shards.erase_rows_of_other_ranks(table)
         if new := [g for g in found if g not in chosen]:
             _commit_new_groups(opened, [stores[g] for g in new], together, ranks)
             with ranks.together():
@@ -156,12 +160,12 @@ def _open(
         commit = next(iter(found.commits), None) if stamp is None else found.number_of(stamp)
         if native is None:
             unless_opened.callback(found.directory.remove)
-    if native is None:
-        native = open_store(store_options.directory)
-        unless_opened.callback(native.close)
-    specs = [TableSpec(table.rows, table.dim) for table in group.tables]
+            native = open_store(str(found.directory.store))
+            unless_opened.callback(native.close)
     clock = Clock(ModuleTensors({}, {}), options, ranks.device)
-    return PersistentStore(specs, options, store_options, clock, native, commit)
+    return PersistentStore(
+        group.specs, group.retentions, options, store_options, clock, native, commit
+    )
 
 
 def _commit_new_groups(

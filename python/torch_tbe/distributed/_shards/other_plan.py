@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..._config.quantity import Quantity
+from ..._config.table import rows_of
 from .._planning.placements import Box, boxes
 from .._values import PIECE_BYTES, ShardedValues
 from .arrays import ArrayShards, key_of
@@ -35,7 +36,7 @@ def in_own_plan(
     with ranks.together():
         for table, of_ranks in enumerate(of_tables):
             config, placement = shards.group.tables[table], shards.placements[table]
-            if not (all(of_ranks) and _has_each_row_once(of_ranks, config.rows)):
+            if not (all(of_ranks) and _has_each_row_once(of_ranks, rows_of(config))):
                 continue
             columns = range(config.dim)
             held = {r: Box(range(a, b), columns) for r, (a, b) in enumerate(of_ranks) if a < b}

@@ -11,10 +11,13 @@ from .shards import Shards
 
 def check_vectors(shards: Shards, table: int, vectors: Any, ids: Tensor | None) -> None:
     config = shards.group.tables[table]
+    if ids is None and config.rows is None:
+        raise ValueError(f"table {config.name!r} is hashed, so the vectors need their ids")
     if ids is not None:
         if not (isinstance(ids, Tensor) and ids.dim() == 1 and ids.dtype == torch.int64):
-            raise ValueError("ids must be a 1-D tensor of int64")
-        for position in ((ids < 0) | (ids >= config.rows)).nonzero()[:1, 0].tolist():
+            raise ValueError("ids must be a 1-D tensor of int64 or uint64")
+        is_outside = ids[:0] if config.rows is None else (ids < 0) | (ids >= config.rows)
+        for position in is_outside.nonzero()[:1, 0].tolist():
             raise ValueError(
                 f"ids[{position}] is {int(ids[position])}, outside the valid range "
                 f"[0, {config.rows}) of table {config.name!r}"

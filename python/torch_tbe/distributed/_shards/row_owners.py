@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._config.specs import MAX_STORED_ROWS
+from ..._config.specs import HASHED
 from ..._ops.exchange import FeatureSharding, bucketize
 from .._planning.placements import Placement, holders
 from .._ranks import Ranks
@@ -19,13 +19,12 @@ class RowOwners:
     def under(self, placement: Placement, ids: Tensor) -> Tensor:
         """The rank of each id."""
         ranks = holders(placement, self._ranks.size)
-        feature = FeatureSharding(
-            MAX_STORED_ROWS, 1, 0, len(ranks), splits_rows=True, is_hashed=True
-        )
+        feature = FeatureSharding(HASHED, 1, 0, len(ranks), splits_rows=True, is_hashed=True)
         features, offsets = torch.tensor([feature], device="cpu"), ids.new_tensor([0, len(ids)])
         buckets = bucketize(features, ids, offsets, gives_places=True)
         ends = buckets.counts[2::2].cumsum(0)
         return ids.new_tensor(ranks)[torch.searchsorted(ends, buckets.places.long(), right=True)]
 
     def is_own(self, table: int, ids: Tensor) -> Tensor:
-        return self.under(self._placements[table], ids) == self._ranks.rank
+        """``table`` may be one of counters, which lie where their rows would."""
+        return self.under(self._placements[table % len(self._placements)], ids) == self._ranks.rank

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from ..._config.ids import keys_of
 from ..._storage.persistent import PersistentStore
 from ..._storage.stored import StoredStorage
 from ..._tables.table_set import TableSet
@@ -31,6 +32,8 @@ class StoredShards(Shards):
         self.stores = stores
         self.owners = RowOwners(placements, ranks)
         self.storage = StoredStorage(store, stores, self.owners.is_own if ranks.size > 1 else None)
+        if ranks.size > 1:
+            store.rows.tracker.gather = ranks.gather_numbers
         tables = TableSet(store.options, self.storage, store.clock)
         super().__init__(group, placements, ranks, tables)
 
@@ -40,22 +43,31 @@ class StoredShards(Shards):
             yield ids[self.owners.is_own(table, ids)]
 
     def erase_rows_of_other_ranks(self, table: int) -> None:
-        for others in [ids[~self.owners.is_own(table, ids)] for ids in self.storage.ids(table)]:
-            self.storage.rows.erase(table, others)
+        for each in self.with_counters(table):
+            for others in [ids[~self.owners.is_own(each, ids)] for ids in self.storage.ids(each)]:
+                self.storage.rows.erase(each, others)
+
+    def with_counters(self, table: int) -> list[int]:
+        """The store's tables that stand for this one."""
+        return self.storage.cache.options.with_counters(table)
 
     def local_shard(self, table: int) -> LocalShard | None:
         if self.ranks.rank not in holders(self.placements[table], self.ranks.size):
             return None
-        (rows, dim, *_), (weights, *states) = self.storage.specs[table], self.storage.quantities
+        spec, (weights, *states) = self.storage.specs[table], self.storage.quantities
         views = {state.name: self.storage.view(table, state) for state in states}
-        return LocalShard(range(rows), range(dim), self.storage.view(table, weights), views)
+        return LocalShard(
+            range(spec.most_rows), range(spec.dim), self.storage.view(table, weights), views
+        )
 
     def write_weights(self, table: int, ids: Tensor, vectors: Tensor) -> None:
+        ids = keys_of(ids)
         is_own = self.owners.is_own(table, ids)
         self.table_set.set_weights(table, ids[is_own], vectors[is_own])
 
     def entries(self, table: int) -> dict[str, StoredValues]:
-        return {"rows": StoredValues(self, table, self.storage.store.moment())}
+        tables = zip(("rows", "counters"), self.with_counters(table), strict=False)
+        return {key: StoredValues(self, each, self.storage.store.moment()) for key, each in tables}
 
     def layout(self, table: int) -> str:
         return describe_stored(self.storage.store, table)

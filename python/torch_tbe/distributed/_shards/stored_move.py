@@ -93,13 +93,18 @@ class StoredMove:
         for shards, table, placement in self._tables:
             with self._ranks.together():
                 shards.erase_rows_of_other_ranks(table)
-                # Listed before any row arrives, which could upset the listing.
-                leaving = [
-                    ids[shards.owners.under(placement, ids) != self._ranks.rank]
-                    for ids in shards.own_ids(table)
-                ]
-            pieces = self._read(shards, table, leaving)
-            deliver(shards, table, placement, pieces, shards.storage.rows, self._piece_bytes)
+            for each in shards.with_counters(table):
+                self._copy_table(shards, each, placement)
+
+    def _copy_table(self, shards: StoredShards, table: int, placement: Placement) -> None:
+        with self._ranks.together():
+            # Listed before any row arrives, which could upset the listing.
+            leaving = [
+                ids[shards.owners.under(placement, ids) != self._ranks.rank]
+                for ids in shards.own_ids(table)
+            ]
+        pieces = self._read(shards, table, leaving)
+        deliver(shards, table, placement, pieces, shards.storage.rows, self._piece_bytes)
 
     def _read(self, shards: StoredShards, table: int, leaving: list[Tensor]) -> Iterator[Tensor]:
         size = _records_at_once(shards, table, self._piece_bytes)

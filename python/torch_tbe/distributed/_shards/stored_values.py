@@ -13,7 +13,7 @@ _HOST = torch.device("cpu")
 class StoredValues(Placeholder):
     """``moment`` is that of the store when the dict was made, or ``None`` to stand for any."""
 
-    table: int
+    table: int  # in the store, where a table of counters has a number of its own
     moment: tuple[int, int] | None
 
     def __new__(cls, shards: Any, table: int, moment: tuple[int, int] | None) -> "StoredValues":
@@ -21,8 +21,13 @@ class StoredValues(Placeholder):
         self.shards, self.table, self.moment = shards, table, moment
         return self
 
+    @property
+    def position(self) -> int:
+        """Of its table in the group."""
+        return self.table % len(self.shards.placements)
+
     def _refuse(self, *_: object) -> Any:
-        name = self.shards.group.tables[self.table].name
+        name = self.shards.group.tables[self.position].name
         raise TypeError(f"the SSD table {name!r} needs save_checkpoint() and load_checkpoint()")
 
     __reduce_ex__ = __deepcopy__ = __create_write_items__ = __create_chunk_list__ = _refuse

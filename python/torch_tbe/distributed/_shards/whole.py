@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._config.specs import read_specs
-from ..._config.table import Table, initial_range, location_of
+from ..._config.table import Table, initial_range, location_of, rows_of
 from ..._modules.flat_buffers import FlatBuffersModule
 from ..._ops import Batch
 from ..._storage.cached import make_storage
@@ -27,7 +27,7 @@ from .first_weights import draw_seed, initialise
 def _allocate(
     group: Group, tables: list[Table], tensors: ModuleTensors, device: torch.device
 ) -> FlatStorage:
-    specs, _ = read_specs([(table.rows, table.dim) for table in tables], device)
+    specs, _ = read_specs([(rows_of(table), table.dim) for table in tables], device)
     located = [(*s[:2], location_of(t), s[3]) for s, t in zip(specs, tables, strict=True)]
     specs, _ = read_specs(located, device)
     return make_storage(specs, group.options_of_shards(), tensors, device, **group.cache_arguments)
@@ -52,7 +52,7 @@ class GroupBuffers(FlatBuffersModule):
         self.seed.fill_(seed)
         for position, table in enumerate(self._group.tables):
             weights = self._storage.array(position, self._group.options.weights)
-            initialise(weights, table, Box(range(table.rows), range(table.dim)), seed)
+            initialise(weights, table, Box(range(rows_of(table)), range(table.dim)), seed)
 
     def look_up(self, batch: Batch, parameters: Mapping[str, Any], is_training: bool) -> Tensor:
         """``parameters`` are the parent's."""
