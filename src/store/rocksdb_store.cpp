@@ -65,7 +65,8 @@ std::vector<size_t> sorted_order(const Keys& keys) {
   std::vector<size_t> order(keys.size());
   std::iota(order.begin(), order.end(), 0);
   std::sort(order.begin(), order.end(), [&](size_t a, size_t b) {
-    return std::tie(keys.tables[a], keys.ids[a], a) < std::tie(keys.tables[b], keys.ids[b], b);
+    return std::tuple(keys.tables[a], static_cast<uint64_t>(keys.ids[a]), a) <
+           std::tuple(keys.tables[b], static_cast<uint64_t>(keys.ids[b]), b);
   });
   return order;
 }
