@@ -1,5 +1,7 @@
 #include "cache/census.h"
 
+#include <algorithm>
+
 namespace tbe::cache {
 
 Census::Census(bool is_by_stamp, const SavedCensus& saved)
@@ -22,6 +24,17 @@ void Census::add(int64_t stamp, int64_t rows) {
     free_places_.pop_back();
   }
   counts_[places_.find(stamp)] += rows;
+}
+
+void Census::move(const int64_t* old_stamps, int64_t rows, int64_t stamp) {
+  add(stamp, rows);
+  if (!is_by_stamp_) {
+    rows_ -= rows - std::count(old_stamps, old_stamps + rows, 0);
+    return;
+  }
+  for (int64_t i = 0; i < rows; ++i) {
+    if (old_stamps[i] != 0) remove(old_stamps[i]);
+  }
 }
 
 void Census::erase(int64_t stamp) {

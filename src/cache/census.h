@@ -36,6 +36,9 @@ class TBE_EXPORT Census {
     if (is_by_stamp_ && (counts_[places_.find(stamp)] -= rows) == 0) erase(stamp);
   }
 
+  // Gives so many rows that stamp. An old stamp of 0 stands for a new row.
+  void move(const int64_t* old_stamps, int64_t rows, int64_t stamp);
+
   // The lowest stamps, as many as have so many rows together.
   [[nodiscard]] RowsByStamp oldest(int64_t rows) const;
 

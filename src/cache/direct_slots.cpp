@@ -7,6 +7,7 @@ namespace tbe::cache {
 namespace {
 
 constexpr size_t kRowsPerTask = 512;
+constexpr size_t kBytesAhead = 2048;
 
 template <class T, class Condition>
 void erase_where(std::vector<T>& items, Condition&& condition) {
@@ -80,10 +81,15 @@ void DirectSlots::fill(int32_t table, const int32_t* slots, size_t count) const 
   const Initializer& first = initializers_[table];
   const int64_t* ids = store_->ids(pool);
   for (const Column& column : store_->columns(pool).columns) {
+    const size_t ahead = divide_up(kBytesAhead, greater<size_t>(column.bytes, host::kCacheLine));
     for (size_t i = 0; i < count; ++i) {
+      host::prefetch(column.base + slots[lesser(i + ahead, count - 1)] * column.bytes,
+                     static_cast<int64_t>(column.bytes));
       char* target = column.base + slots[i] * column.bytes;
       if (column.offset == 0) {
         first.fill_weights(ids[slots[i]], target);
+      } else if (column.bytes == sizeof(float)) {  // the usual per-row state, without a call
+        std::memcpy(target, first.blank.data() + column.offset, sizeof(float));
       } else {
         std::memcpy(target, first.blank.data() + column.offset, column.bytes);
       }
@@ -167,7 +173,7 @@ void DirectSlots::cancel_leases() {
 
 void DirectSlots::outdate_leases() {
   cancel_leases();
-  store_->reclaim();
+  store_->reclaim({runtime_, runtime_.thread_count()});
 }
 
 std::shared_ptr<Rows> DirectSlots::read(int32_t table, const std::vector<int64_t>& ids) {

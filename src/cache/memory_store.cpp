@@ -114,16 +114,14 @@ int64_t MemoryStore::horizon_of(int32_t table) const {
   return greater(horizons_->of(table), kNoRowStamp);
 }
 
-void MemoryStore::reclaim() {
+void MemoryStore::reclaim(const host::Team& team) {
   for (int32_t pool = 0; pool < static_cast<int32_t>(pools_.size()); ++pool) {
     const int64_t added = std::exchange(pools_[pool].added, 0);
-    if (added > 0 && specs_[pool].has_usage) {
-      reclaim(pool, lesser(kSlotsSeenPerAddedRow * added, map_.extent(pool)));
-    }
+    if (added > 0 && specs_[pool].has_usage) reclaim(pool, added, team);
   }
 }
 
-void MemoryStore::reclaim(int32_t pool, int64_t slots_to_see) {
+void MemoryStore::reclaim(int32_t pool, int64_t added, const host::Team& team) {
   std::vector<int64_t> horizons(tables_.pools.size());
   int64_t highest = kNoRowStamp;
   for (int32_t table = 0; table < static_cast<int32_t>(horizons.size()); ++table) {
@@ -135,9 +133,14 @@ void MemoryStore::reclaim(int32_t pool, int64_t slots_to_see) {
 
   const Usage* usages = usage(pool);
   const int64_t extent = map_.extent(pool);
+  // It stops early once there are free slots for two more such steps, which spreads the work
+  // evenly.
+  const int64_t wanted = 2 * added - (extent - map_.rows_in(pool));
+  int64_t slots_to_see = lesser(kSlotsSeenPerAddedRow * added, extent);
   int64_t slot = pools_[pool].hand;
   Slots gone;
-  for (; slots_to_see > 0; --slots_to_see, slot = slot + 1 < extent ? slot + 1 : 0) {
+  for (; slots_to_see > 0 && static_cast<int64_t>(gone.size()) < wanted;
+       --slots_to_see, slot = slot + 1 < extent ? slot + 1 : 0) {
     if (usages[slot].stamp > highest) continue;
     const int32_t table = map_.table_in(pool, slot);
     if (table != kNoTable && usages[slot].stamp <= horizons[table]) {
@@ -145,7 +148,7 @@ void MemoryStore::reclaim(int32_t pool, int64_t slots_to_see) {
     }
   }
   pools_[pool].hand = slot;
-  map_.erase(pool, gone);
+  map_.erase(pool, gone, team);
 }
 
 std::unique_ptr<store::Store> MemoryStore::make_draft() {

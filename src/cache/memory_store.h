@@ -50,7 +50,7 @@ class TBE_EXPORT MemoryStore final : public store::Store {
 
   // Frees slots whose rows are gone. It looks at a few slots for each row that has been added since
   // the last call, so it never pauses, and at most about an eighth of the slots wait to be freed.
-  void reclaim();
+  void reclaim(const host::Team& team = {});
 
  private:
   struct Pool {
@@ -63,7 +63,7 @@ class TBE_EXPORT MemoryStore final : public store::Store {
   };
 
   [[nodiscard]] int64_t horizon_of(int32_t table) const;
-  void reclaim(int32_t pool, int64_t slots_to_see);
+  void reclaim(int32_t pool, int64_t added, const host::Team& team);
 
   TablePools tables_;
   std::vector<MemoryPoolSpec> specs_;

@@ -1,6 +1,7 @@
 #include "cache/slot_map.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/errors.h"
 #include "host/checked_batch.h"
@@ -10,7 +11,7 @@ namespace {
 
 using host::IdIndex;
 
-constexpr int64_t kAhead = 32;  // ids whose buckets have been asked for
+constexpr int64_t kAhead = 96;  // ids whose buckets have been asked for
 constexpr int64_t kMissing = -2;
 
 // Maps [0, ...) to [..., -2], and back.
@@ -43,6 +44,10 @@ std::vector<Lease::Piece> cut_into_pieces(const BatchView& batch,
 
 template <class Index>
 bool find_rows(const Table table, const Index* indices, int64_t count, int64_t* rows) {
+  if (table.rows == kHashed) {
+    std::copy_n(indices, count, rows);
+    return false;
+  }
   bool has_bad_index = false;
   for (int64_t i = 0; i < count; ++i) {
     const int64_t index = indices[i];
@@ -52,37 +57,54 @@ bool find_rows(const Table table, const Index* indices, int64_t count, int64_t* 
   return has_bad_index;
 }
 
-void replace_by_slots(const IdIndex& index, int64_t* rows, int64_t count, Findings& findings) {
-  Findings found = findings;
-  for (int64_t i = 0; i < lesser(kAhead, count); ++i) index.prefetch(rows[i]);
+// A piece has at most kLookupTaskItems ids.
+void replace_by_slots(const IdIndex& index, int64_t* __restrict rows, int64_t count,
+                      Findings& findings) {
+  uint64_t hashes[host::kLookupTaskItems + kAhead];
+  uint64_t fingerprint = 0;
+  for (int64_t i = 0; i < count; ++i) fingerprint += hashes[i] = IdIndex::hash(rows[i]);
+  std::fill_n(hashes + count, kAhead, 0);
+  for (int64_t i = 0; i < kAhead; ++i) index.prefetch_hash(hashes[i]);
+  int64_t padding = 0;
+  int64_t misses = 0;
   for (int64_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) index.prefetch(rows[i + kAhead]);
-    const int64_t id = rows[i];
-    if (id == kNoRow) continue;
-    const int32_t slot = index.find(id);
-    rows[i] = slot == IdIndex::kNone ? kMissing : slot;
-    found.misses += slot == IdIndex::kNone ? 1 : 0;
-    found.fingerprint += IdIndex::hash(id);
-    ++found.lookups;
+    index.prefetch_hash(hashes[i + kAhead]);
+    if (__builtin_expect(rows[i] == kNoRow, false)) {
+      ++padding;
+      continue;
+    }
+    rows[i] = index.find(rows[i], hashes[i]);
+    if (rows[i] == IdIndex::kNone) {
+      rows[i] = kMissing;
+      ++misses;
+    }
   }
-  findings = found;
+  findings.lookups = count - padding;
+  findings.misses = misses;
+  findings.fingerprint = fingerprint;
 }
 
 // Numbers the distinct missing ids. For now the index and the lease both have that number, flipped.
 template <class Index>
 void number_missing(const Table table, const Index* ids, int64_t* slots, IdIndex& index,
                     MissingRows& missing) {
+  int64_t positions[host::kLookupTaskItems];
   for (const Lease::Piece& piece : missing.pieces) {
-    for (int64_t i = piece.begin; piece.misses > 0 && i < piece.end; ++i) {
-      const int64_t later = lesser(i + kAhead, piece.end - 1);
-      if (slots[later] == kMissing) index.prefetch(ids[later]);
-      if (slots[i] != kMissing) continue;
+    int64_t count = 0;
+    for (int64_t i = piece.begin; count < piece.misses; ++i) {
+      positions[count] = i;
+      count += slots[i] == kMissing ? 1 : 0;
+    }
+    for (int64_t n = 0; n < lesser(kAhead, count); ++n) index.prefetch(ids[positions[n]]);
+    for (int64_t n = 0; n < count; ++n) {
+      if (n + kAhead < count) index.prefetch(ids[positions[n + kAhead]]);
+      const int64_t i = positions[n];
       const int64_t id = table.repaired(ids[i]);
       int32_t number = index.find(id);
       if (number == IdIndex::kNone) {
         number = static_cast<int32_t>(flip(static_cast<int64_t>(missing.ids.size())));
         missing.ids.push_back(id);
-        index.insert(id, number);
+        missing.entries.push_back(index.insert(id, number));
       }
       slots[i] = number;
     }
@@ -169,9 +191,10 @@ std::vector<MissingRows> SlotMap::list_missing(Lease& lease, const Request& requ
     int64_t misses = 0;
     for (const Lease::Piece& piece : pieces) misses += piece.misses;
     if (misses == 0) continue;
-    missing.push_back({pieces, pieces.table(), pool_of(pieces.table()), {}, {}});
+    missing.push_back({pieces, pieces.table(), pool_of(pieces.table()), {}, {}, {}});
     missing.back().ids.reserve(misses);
     missing.back().slots.reserve(misses);
+    missing.back().entries.reserve(misses);
     indexes_[pieces.table()].reserve(misses);
     most[missing.back().pool] += misses;
   }
@@ -195,15 +218,14 @@ void SlotMap::forget(const std::vector<MissingRows>& missing) {
 }
 
 void SlotMap::place(Lease& lease, std::vector<MissingRows>& missing) {
-  for (MissingRows& rows : missing) {
-    for (const int64_t id : rows.ids) rows.slots.push_back(pools_[rows.pool].take(rows.table, id));
-  }
+  for (MissingRows& rows : missing) pools_[rows.pool].take(rows.ids.size(), rows.slots);
   lease.team.for_each(static_cast<int64_t>(missing.size()), [&](int64_t task, int /*worker*/) {
     const MissingRows& rows = missing[task];
-    IdIndex& index = indexes_[rows.table];
     for (size_t i = 0; i < rows.ids.size(); ++i) {
-      index.prefetch(rows.ids[lesser<size_t>(i + kAhead, rows.ids.size() - 1)]);
-      index.assign(rows.ids[i], rows.slots[i]);
+      host::prefetch(rows.entries[lesser<size_t>(i + kAhead, rows.ids.size() - 1)]);
+      *rows.entries[i] = rows.slots[i];
+      pools_[rows.pool].tables[rows.slots[i]] = rows.table;
+      pools_[rows.pool].ids[rows.slots[i]] = rows.ids[i];
     }
     for (const Lease::Piece& piece : rows.pieces) {
       for (int64_t i = piece.begin; piece.misses > 0 && i < piece.end; ++i) {
@@ -218,7 +240,9 @@ int32_t SlotMap::insert(int32_t table, int64_t id) {
   Pool& pool = pools_[pool_of(table)];
   pool.reserve(1);
   indexes_[table].reserve(1);
-  const int32_t slot = pool.take(table, id);
+  const int32_t slot = pool.take();
+  pool.tables[slot] = table;
+  pool.ids[slot] = id;
   indexes_[table].insert(id, slot);
   return slot;
 }
@@ -232,27 +256,50 @@ void SlotMap::Pool::reserve(int64_t more) {
   free.reserve(2 * needed);
 }
 
-int32_t SlotMap::Pool::take(int32_t table, int64_t id) {
+int32_t SlotMap::Pool::take() {
   if (free.empty()) {
-    tables.push_back(table);
-    ids.push_back(id);
+    tables.emplace_back();
+    ids.emplace_back();
     return static_cast<int32_t>(ids.size() - 1);
   }
   const int32_t slot = free.back();
   free.pop_back();
-  tables[slot] = table;
-  ids[slot] = id;
   return slot;
 }
 
-void SlotMap::erase(int32_t pool, const Slots& slots) {
-  auto& [tables, ids, free] = pools_[pool];
-  for (size_t i = 0; i < slots.size(); ++i) {
-    const int32_t later = slots[lesser<size_t>(i + kAhead, slots.size() - 1)];
-    indexes_[tables[later]].prefetch(ids[later]);
-    indexes_[tables[slots[i]]].erase(ids[slots[i]]);
-    tables[slots[i]] = kNoTable;
-    free.push_back(slots[i]);
+void SlotMap::Pool::take(size_t count, Slots& slots) {
+  const size_t reused = lesser(count, free.size());
+  slots.resize(count);
+  const auto fresh = std::copy_n(free.rbegin(), reused, slots.begin());
+  std::iota(fresh, slots.end(), static_cast<int32_t>(ids.size()));
+  free.resize(free.size() - reused);
+  ids.resize(ids.size() + count - reused);
+  tables.resize(ids.size());
+}
+
+// Each thread takes some of the tables, since an index has one writer.
+void SlotMap::erase(int32_t pool, const Slots& slots, const host::Team& team) {
+  Pool& own = pools_[pool];
+  const int shares = slots.size() < host::kLookupTaskItems ? 1 : team.size();
+  team.for_each(shares, [&](int64_t share, int /*worker*/) {
+    // Slots that were taken together are mostly freed together, so they come in runs of one table.
+    for (size_t begin = 0, end = 0; begin < slots.size(); begin = end) {
+      const int32_t table = own.tables[slots[begin]];
+      while (end < slots.size() && own.tables[slots[end]] == table) ++end;
+      if (table % shares != share) continue;
+      IdIndex& index = indexes_[table];
+      for (size_t i = begin; i < lesser(begin + kAhead, end); ++i)
+        index.prefetch(own.ids[slots[i]]);
+      for (size_t i = begin; i < end; ++i) {
+        if (i + kAhead < end) index.prefetch(own.ids[slots[i + kAhead]]);
+        index.erase(own.ids[slots[i]]);
+      }
+    }
+  });
+  // Backwards, so that they are taken again in their order, which the hardware prefetches best.
+  for (auto slot = slots.rbegin(); slot != slots.rend(); ++slot) {
+    own.tables[*slot] = kNoTable;
+    own.free.push_back(*slot);
   }
 }
 

@@ -25,7 +25,8 @@ struct MissingRows {
   int32_t table;
   int32_t pool;
   std::vector<int64_t> ids;
-  Slots slots;  // once they are placed
+  std::vector<int32_t*> entries;  // where the index awaits their slots
+  Slots slots;                    // once they are placed
 };
 
 // The slots of a pool are numbered from 0. One caller at a time.
@@ -64,7 +65,7 @@ class TBE_EXPORT SlotMap {
   // For a new id. Returns its slot.
   int32_t insert(int32_t table, int64_t id);
 
-  void erase(int32_t pool, const Slots& slots);
+  void erase(int32_t pool, const Slots& slots, const host::Team& team = {});
   void clear();
 
  private:
@@ -75,7 +76,10 @@ class TBE_EXPORT SlotMap {
 
     [[nodiscard]] int64_t rows() const { return static_cast<int64_t>(ids.size() - free.size()); }
     void reserve(int64_t more);
-    int32_t take(int32_t table, int64_t id);
+
+    // The caller gives the slots their tables and ids.
+    int32_t take();
+    void take(size_t count, Slots& slots);
   };
 
   Batch batch_;  // its tables are set once

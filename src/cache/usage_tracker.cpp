@@ -4,11 +4,12 @@
 #include <utility>
 
 #include "core/row_sharding.h"
+#include "host/checked_batch.h"
 
 namespace tbe::cache {
 namespace {
 
-constexpr int64_t kAhead = 32;
+constexpr int64_t kAhead = 96;
 constexpr size_t kBytesAtOnce = size_t{16} << 20;
 
 // Calls body(position, slot) for each id of the piece that has a slot, with its usage prefetched.
@@ -22,34 +23,28 @@ TBE_INLINE void for_each_slot(const Lease& lease, const Lease::Piece& piece, con
   }
 }
 
-// Counts ids as seen in one step of one table.
-class Sightings {
- public:
-  Sightings(Usage* usage, int64_t step, Census& census, Slots* trained)
-      : usage_(usage),
-        stamp_(step * kStampsPerStep + kLastTrainedCohort),
-        census_(census),
-        trained_(trained) {}
-
-  TBE_INLINE void add(int64_t slot) {
-    Usage& usage = usage_[slot];
-    ++usage.count;
-    if (usage.stamp == stamp_) return;
-    if (usage.stamp > kNoRowStamp) census_.remove(usage.stamp);
-    usage.stamp = stamp_;
-    ++rows_;
-    if (trained_ != nullptr) trained_->push_back(static_cast<int32_t>(slot));
+// Counts the ids in these slots as seen in a step. Negative slots are skipped, and there are at
+// most kLookupTaskItems. `trained`, if not null, gets the slots that the step had not seen before.
+void count_slots(const int64_t* slots, int64_t count, Usage* __restrict usage, int64_t step,
+                 Census& census, Slots* trained) {
+  const int64_t stamp = step * kStampsPerStep + kLastTrainedCohort;
+  int64_t old_stamps[host::kLookupTaskItems];
+  int32_t new_slots[host::kLookupTaskItems];
+  int64_t rows = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    host::prefetch(usage + greater<int64_t>(slots[lesser(i + kAhead, count - 1)], 0));
+    if (slots[i] < 0) continue;
+    // Without a branch: whether an id has come before in this step cannot be predicted.
+    Usage& own = usage[slots[i]];
+    old_stamps[rows] = own.stamp;
+    new_slots[rows] = static_cast<int32_t>(slots[i]);
+    rows += own.stamp != stamp ? 1 : 0;
+    own = {own.count + 1, stamp};
   }
-
-  void finish() { census_.add(stamp_, rows_); }
-
- private:
-  Usage* usage_;
-  int64_t stamp_;
-  Census& census_;
-  Slots* trained_;
-  int64_t rows_ = 0;
-};
+  if (rows == 0) return;
+  census.move(old_stamps, rows, stamp);
+  if (trained != nullptr) trained->insert(trained->end(), new_slots, new_slots + rows);
+}
 
 // The positions of the last of equal ids.
 std::vector<size_t> last_of_each(const std::vector<int64_t>& ids) {
@@ -225,11 +220,10 @@ void UsageTracker::count(RowSlots& slots, const Lease& lease, const std::vector<
 
 void UsageTracker::count_rows(Usage* usage, const Lease& lease, const Lease::Pieces& pieces) {
   HashedTable& table = tables_[pieces.table()];
-  Sightings seen(usage, step_, table.census, table.retention.cap > 0 ? &table.trained : nullptr);
   for (const Lease::Piece& piece : pieces) {
-    for_each_slot(lease, piece, usage, [&](int64_t /*position*/, int64_t slot) { seen.add(slot); });
+    count_slots(&lease.indices[piece.begin], piece.end - piece.begin, usage, step_, table.census,
+                table.retention.cap > 0 ? &table.trained : nullptr);
   }
-  seen.finish();
 }
 
 // An id that has been admitted hands its count over to its new row.
@@ -238,17 +232,21 @@ void UsageTracker::count_counters(RowSlots& slots, const Lease& lease, const Lea
   HashedTable& counters = tables_[pieces.table()];
   Usage* usage = slots.usage(pieces.first->pool);
   Usage* row_usage = slots.usage(slots.map().pool_of(table));
-  Sightings seen(usage, step_, counters.census, &counters.trained);
+  std::vector<int64_t> waiting;
   for (const Lease::Piece& piece : pieces) {
+    waiting.clear();
     for_each_slot(*lease.counters, piece, usage, [&](int64_t position, int64_t slot) {
       const int64_t row = lease.indices[lease.counted_positions[position]];
-      if (row == kNoRow) return seen.add(slot);
-      if (usage[slot].stamp == kNoRowStamp) return;
-      counters.census.remove(usage[slot].stamp);
-      row_usage[row].count += std::exchange(usage[slot], {}).count;
+      if (row == kNoRow) {
+        waiting.push_back(slot);
+      } else if (usage[slot].stamp != kNoRowStamp) {
+        counters.census.remove(usage[slot].stamp);
+        row_usage[row].count += std::exchange(usage[slot], {}).count;
+      }
     });
+    count_slots(waiting.data(), static_cast<int64_t>(waiting.size()), usage, step_, counters.census,
+                &counters.trained);
   }
-  seen.finish();
 }
 
 // Returns the tables that may forget rows now.

@@ -91,6 +91,7 @@ template <class CountKey>
 void TableGradient::fill_entries(const Piece& piece, int64_t begin, int64_t end, Entry* entries,
                                  const CountKey count_key) const {
   const Table table = this->table();
+  const int64_t end_row = end_row_;
   const int bits = source_bits_;
   const float* weights = batch_->ids.sample_weights;
   const int64_t to_table = piece.ids_before - piece.first_id;
@@ -104,7 +105,7 @@ void TableGradient::fill_entries(const Piece& piece, int64_t begin, int64_t end,
     const auto put = [=](int64_t id, int64_t source) {
       int64_t row = indices[id];
       if (__builtin_expect(!table.contains(row), false)) {
-        row = table.row_of(row) == kNoRow ? table.rows : 0;
+        row = table.row_of(row) == kNoRow ? end_row : 0;
       }
       entries[id + to_table] = static_cast<Entry>(row) << bits | static_cast<Entry>(source);
       count_key(row);
@@ -130,11 +131,27 @@ void TableGradient::fill_entries(const Piece& piece, int64_t begin, int64_t end,
   });
 }
 
+// Hashed tables in memory declare far more slots than they use. There a look at the indices saves
+// the sort a pass.
+int64_t TableGradient::find_end_row() const {
+  if (bit_width(table().rows) <= 2 * kMaxRadixBits - 2) return table().rows;
+  uint64_t bits = 1;
+  batch_->ids.indices.visit([&](const auto* indices) {
+    for_each_piece([&](const Piece& piece) {
+      const auto* own = indices + piece.first_id;
+      for (int64_t i = 0, count = piece.ids; i < count; ++i)
+        bits |= static_cast<uint64_t>(own[i]) + 1;
+    });
+  });
+  return static_cast<int64_t>(lesser<uint64_t>(bits, table().rows));
+}
+
 void TableGradient::group(Entry* entries, WeightedSource* weighted, const host::Team& team,
                           Workspace& workspace) {
   entries_ = entries;
   weighted_ = weighted;
-  const RadixSort sort(ids_, source_bits_, bit_width(table().rows));
+  end_row_ = find_end_row();
+  const RadixSort sort(ids_, source_bits_, bit_width(end_row_));
   auto* spare = workspace.spare_entries.get<Entry>(ids_);
   sort.run(entries, spare, team, [&](int64_t begin, int64_t end, Entry* target, auto count_key) {
     for_each_piece([&](const Piece& piece) {
@@ -150,7 +167,7 @@ void TableGradient::cut_into_parts() {
   const auto first_of_row = [&](int64_t from, int64_t to, Entry row) {
     return std::lower_bound(entries_ + from, entries_ + to, row << source_bits_) - entries_;
   };
-  const int64_t size = first_of_row(0, ids_, table().rows);
+  const int64_t size = first_of_row(0, ids_, end_row_);
   parts_.reserve(size / kRunChunk + 1);
   for (int64_t begin = 0; begin < size;) {
     // Any long run that starts within a chunk's length reaches the probe.

@@ -71,6 +71,7 @@ class TableGradient {
   template <class CountKey>
   void fill_entries(const Piece& piece, int64_t begin, int64_t end, Entry* entries,
                     CountKey count_key) const;
+  [[nodiscard]] int64_t find_end_row() const;
   void cut_into_parts();
   [[nodiscard]] GradientRows gradient_rows(const host::Team& team, Workspace& workspace) const;
 
@@ -82,6 +83,7 @@ class TableGradient {
   int32_t table_index_;
   int64_t ids_ = 0;
   int64_t gradient_rows_ = 0;
+  int64_t end_row_ = 0;  // above every row that its ids name
   int source_bits_ = 0;
   // Unless the gradient is packed, source s is the row at first_element_ + s * source_unit_.
   bool needs_packing_ = false;

@@ -2,8 +2,11 @@
 // for in advance. General maps read two, the second depending on the first.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "host/pages.h"
 #include "host/prefetch.h"
@@ -39,43 +42,35 @@ class alignas(kCacheLine) IdIndex {
   void for_each(Body&& body) const {
     for (const Bucket* bucket = buckets_; bucket <= buckets_ + mask_; ++bucket) {
       for (int entry = 0; entry < kEntries; ++entry) {
-        if (bucket->ids[entry] != kEmpty) body(bucket->ids[entry], bucket->successors[entry] - 1);
+        if (bucket->ids[entry] != kEmpty) body(bucket->ids[entry], bucket->values[entry]);
       }
     }
   }
 
-  void prefetch(int64_t id) const { host::prefetch(buckets_ + home(id)); }
+  // No id may be -1, here and below. A loop that has an id's hash already can pass it.
+  void prefetch(int64_t id) const { prefetch_hash(hash(id)); }
+  void prefetch_hash(uint64_t hash) const { host::prefetch(buckets_ + (hash >> shift_)); }
 
-  // No id may be -1, here and below.
-  [[nodiscard]] int32_t find(int64_t id) const {
-    for (size_t at = home(id), left = mask_;; at = (at + 1) & mask_, --left) {
+  [[nodiscard]] int32_t find(int64_t id) const { return find(id, hash(id)); }
+
+  [[nodiscard]] TBE_INLINE int32_t find(int64_t id, uint64_t hash) const {
+    for (size_t at = hash >> shift_, left = mask_;; at = (at + 1) & mask_, --left) {
       const Bucket& bucket = buckets_[at];
-      int32_t successor = 0;  // without a branch: which entry matches cannot be predicted
-      TBE_UNROLL
-      for (int entry = 0; entry < kEntries; ++entry) {
-        successor |= bucket.successors[entry] & -static_cast<int32_t>(bucket.ids[entry] == id);
-      }
-      if (successor != 0 || bucket.passed == 0 || left == 0) return successor - 1;
+      const int entry = bucket.entry_of(id);
+      if (__builtin_expect(entry < kEntries, true)) return bucket.values[entry];
+      if (bucket.passed == 0 || left == 0) return kNone;
     }
   }
 
-  // The id must be new, and the value neither kNone nor the greatest int32.
-  void insert(int64_t id, int32_t value) {
+  // The id must be new, and the value not kNone. Returns where the value lies, which holds until
+  // the index grows or the id is erased.
+  int32_t* insert(int64_t id, int32_t value) {
     if (size_ >= kMeanEntries * (mask_ + 1)) reserve(1);
-    place(id, value + 1);
     ++size_;
+    return place(id, value);
   }
 
-  // The next two take an id that is there.
-  void assign(int64_t id, int32_t value) {
-    for (size_t at = home(id);; at = (at + 1) & mask_) {
-      if (const int entry = buckets_[at].entry_of(id); entry < kEntries) {
-        buckets_[at].successors[entry] = value + 1;
-        return;
-      }
-    }
-  }
-
+  // The id must be there.
   void erase(int64_t id) {
     --size_;
     for (size_t at = home(id);; --buckets_[at].passed, at = (at + 1) & mask_) {
@@ -94,11 +89,26 @@ class alignas(kCacheLine) IdIndex {
 
   struct alignas(64) Bucket {
     int64_t ids[kEntries] = {kEmpty, kEmpty, kEmpty, kEmpty, kEmpty};
-    int32_t successors[kEntries] = {};  // each value plus one
-    uint32_t passed = 0;                // ids that found this bucket full and lie in a later one
+    int32_t values[kEntries] = {};
+    uint32_t passed = 0;  // ids that found this bucket full and lie in a later one
 
-    [[nodiscard]] int entry_of(int64_t id) const {
-      return static_cast<int>(std::find(ids, ids + kEntries, id) - ids);
+    // The first that has this id, or kEntries. It has no branch, which could not be predicted.
+    [[nodiscard]] TBE_INLINE int entry_of(int64_t id) const {
+#ifdef __SSE2__
+      // SSE2 compares 32 bits at a time, so each id gets two bits, and needs both.
+      const auto equal = [&](int pair) TBE_LAMBDA {
+        const auto* address = reinterpret_cast<const __m128i*>(this) + pair;
+        return _mm_cmpeq_epi32(_mm_load_si128(address), _mm_set1_epi64x(id));
+      };
+      const unsigned halves = _mm_movemask_epi8(_mm_packs_epi16(
+          _mm_packs_epi32(equal(0), equal(1)), _mm_packs_epi32(equal(2), equal(2))));
+      return __builtin_ctz((halves & halves >> 1 & 0x155U) | 1U << 2 * kEntries) / 2;
+#else
+      unsigned matches = 1U << kEntries;
+      for (int entry = 0; entry < kEntries; ++entry)
+        matches |= (ids[entry] == id ? 1U : 0U) << entry;
+      return __builtin_ctz(matches);
+#endif
     }
   };
 
@@ -111,12 +121,11 @@ class alignas(kCacheLine) IdIndex {
     std::uninitialized_fill_n(buckets_, mask_ + 1, Bucket{});
   }
 
-  void place(int64_t id, int32_t successor) {
+  int32_t* place(int64_t id, int32_t value) {
     for (size_t at = home(id);; ++buckets_[at].passed, at = (at + 1) & mask_) {
       if (const int entry = buckets_[at].entry_of(kEmpty); entry < kEntries) {
         buckets_[at].ids[entry] = id;
-        buckets_[at].successors[entry] = successor;
-        return;
+        return &(buckets_[at].values[entry] = value);
       }
     }
   }
@@ -125,7 +134,7 @@ class alignas(kCacheLine) IdIndex {
     IdIndex larger;
     larger.allocate(bits);
     larger.size_ = size_;
-    for_each([&](int64_t id, int32_t value) { larger.place(id, value + 1); });
+    for_each([&](int64_t id, int32_t value) { larger.place(id, value); });
     *this = std::move(larger);
   }
 
