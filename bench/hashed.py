@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -63,7 +63,10 @@ def _step(module: Any, gradient: Tensor, choice: int, inputs: tuple[Batch, list[
 
 
 def _seconds(
-    workload: Workload, device: torch.device, contenders: list[tuple[Any, Callable[[Tensor], Tensor]]], rounds: int = 7
+    workload: Workload,
+    device: torch.device,
+    contenders: list[tuple[Any, Callable[[Tensor], Tensor]]],
+    rounds: int = 7,
 ) -> list[float]:
     """Of a step of each module, whose function turns a batch's row numbers into its ids."""
     gradient = torch.randn(workload.output_shape(), device=device)
@@ -77,19 +80,27 @@ def _seconds(
 
 
 def _beside_static(
-    arguments: argparse.Namespace, cases: dict[str, Callable[[Workload], tuple[Any, Any]]], shapes: dict[str, Workload] = WORKLOADS, rounds: int = 7
+    arguments: argparse.Namespace,
+    cases: dict[str, Callable[[Workload], tuple[Any, Any]]],
+    shapes: dict[str, Workload] = WORKLOADS,
+    rounds: int = 7,
 ) -> Table:
     workloads = [shapes[name] for name in arguments.workloads]
     ratios: dict[str, list[float]] = {name: [] for name in cases}
     for workload in workloads:
-        static = engines.TableBatched(torch_tbe, workload, "EXACT_ROWWISE_ADAGRAD", arguments.device)
+        static = engines.TableBatched(
+            torch_tbe, workload, "EXACT_ROWWISE_ADAGRAD", arguments.device
+        )
         for name, make in cases.items():
             contenders = [(static.module, lambda rows: rows), make(workload)]
             peer, ours = _seconds(workload, arguments.device, contenders, rounds)
             ratios[name].append(ours / peer)
             del contenders
     heading = ["step / a static table's", *arguments.workloads, "geometric mean"]
-    rows = ([n, *(f"{r:.2f}" for r in [*own, statistics.geometric_mean(own)])] for n, own in ratios.items())
+    rows = (
+        [n, *(f"{r:.2f}" for r in [*own, statistics.geometric_mean(own)])]
+        for n, own in ratios.items()
+    )
     return [heading, *rows]
 
 
@@ -131,15 +142,18 @@ def patterns(arguments: argparse.Namespace) -> Table:
     workload = replace(MULTI_HOT, tables=2 * ((1_000_000, 16),), batch=8192)
     kinds: dict[str, Callable[[Tensor], Tensor]] = {"random": _scramble}
     kinds["sequential"] = lambda rows: rows
-    kinds |= {f"× 2^{k}": partial(torch.mul, other=2**k) for k in (8, 16, 20, 32)}
-    kinds["× 832,040"] = lambda rows: rows * 832_040
-    kinds["× (2^32 + 1)"] = lambda rows: rows * (2**32 + 1)
+    kinds |= {f"times 2^{k}": partial(torch.mul, other=2**k) for k in (8, 16, 20, 32)}
+    kinds["times 832,040"] = lambda rows: rows * 832_040
+    kinds["times (2^32 + 1)"] = lambda rows: rows * (2**32 + 1)
     kinds["only the top 20 bits differ"] = lambda rows: (rows << 44) + 12345
     contenders = [(_hashed_module(workload, arguments.device), each) for each in kinds.values()]
     for module, to_ids in contenders:
         _fill(module, workload, to_ids)
     random, *others = _seconds(workload, arguments.device, contenders)
-    return [["", *list(kinds)[1:]], ["step / with random ids", *(f"{t / random:.2f}" for t in others)]]
+    return [
+        ["", *list(kinds)[1:]],
+        ["step / with random ids", *(f"{t / random:.2f}" for t in others)],
+    ]
 
 
 def _stream(module: Any, arguments: argparse.Namespace, room: Callable[[], int]) -> Table:
@@ -165,7 +179,9 @@ def cap(arguments: argparse.Namespace) -> Table:
     """The peak is that of the resident memory, torch included."""
     workload = replace(MULTI_HOT, tables=((STREAM_ROWS, STREAM_DIM),))
     module = _hashed_module(workload, arguments.device, max_rows=STREAM_ROWS)
-    return _stream(module, arguments, lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    return _stream(
+        module, arguments, lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    )
 
 
 def expiry(arguments: argparse.Namespace) -> Table:

@@ -289,3 +289,17 @@ def test_ragged_sequences_of_equal_lengths_are_concatenated():
     output = tables({"a": BAGS, "b": BAGS}, concatenate=True)
     rows = torch.cat([tables.weight("a"), tables.weight("b")], 1)
     assert_close(list(output.unbind()), [rows[bag] for bag in BAGS])
+
+
+@pytest.mark.parametrize("bags", [[[1, 2], [3]], [[1, 2], [3, 0]]], ids=["ragged", "even"])
+@pytest.mark.parametrize("form", ["tensors", "scalars", "nested"])
+def test_weights_keep_their_gradient_in_lists_and_nested_tensors(bags, form):
+    tables = EmbeddingTables([Table("t", 4, 2)])
+    tables.load_pretrained("t", torch.arange(8.0).view(4, 2))
+    leaves = [torch.ones(len(bag), requires_grad=True) for bag in bags]
+    ids, weights = bags, [list(each) for each in leaves] if form == "scalars" else leaves
+    if form == "nested":
+        ids = torch.nested.nested_tensor(list(map(torch.tensor, bags)))
+        weights = torch.nested.as_nested_tensor(leaves)
+    tables({"t": ids}, {"t": weights})["t"].sum().backward()
+    assert [each.grad.tolist() for each in leaves] == [[4 * id + 1 for id in bag] for bag in bags]

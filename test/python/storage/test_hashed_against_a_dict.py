@@ -6,6 +6,7 @@ import pytest
 
 from support.hashed import RULES, STORES, Flat, Named, Sharded, run_against_a_dict, store_arguments
 from support.ranks import on_ranks
+from torch_tbe.distributed import TableWise
 
 
 def run(kind, store, rules, update_on, folder):
@@ -40,3 +41,16 @@ def run_on_rank(world, *arguments):
 def test_on_several_ranks_under_changing_plans(size, store, rules, update_on, tmp_path):
     alone = run(Flat, "in memory", rules, update_on, tmp_path / "alone")
     assert on_ranks(size, run_on_rank, store, rules, update_on, tmp_path) == [alone] * size
+
+
+def dropping_what_follows_a_reshard(world, folder):
+    make = partial(Sharded, world, {}, store_arguments("on SSD", folder))
+    tables = make()
+    tables.look_up([list(range(50))]).sum().backward()
+    tables.module.reshard({"ids": TableWise(1)})
+    tables.module.close(flush=False)
+    return make({"ids": TableWise(1)}).module.num_rows()
+
+
+def test_the_copies_that_a_reshard_leaves_in_its_commit_do_not_count(tmp_path):
+    assert on_ranks(2, dropping_what_follows_a_reshard, tmp_path) == [50, 50]

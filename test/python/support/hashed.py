@@ -135,12 +135,12 @@ class Named(Flat):
 
 
 class Sharded(Named):
-    def __init__(self, world, rules, arguments):
+    def __init__(self, world, rules, arguments, plan=None):
         self.rank, self.size, self.group = world
         self.module = ShardedEmbeddingBags(
             self.tables(rules),
             {"optimizer": OptimType.EXACT_SGD, "learning_rate": 1} | arguments,
-            {"ids": RowWise()},
+            plan or {"ids": RowWise()},
             process_group=self.group,
             gradient_division=False,
         )
