@@ -12,6 +12,7 @@ if(NOT TBE_TORCH_ROOT)
 endif()
 
 add_library(tbe_ops SHARED
+  src/ops/cache_ops.cpp
   src/ops/call.cpp
   src/ops/grouping.cpp
   src/ops/id_ops.cpp

@@ -58,8 +58,12 @@ class CudaBackend final : public Backend {
     cuda::apply_decay(Stream(runtime), pending);
   }
 
-  void copy_slots(const SlotCopy& copy, Runtime& runtime) const override {
-    cuda::copy_slots(Stream(runtime), copy);
+  SlotCopy::Finish copy_slots(const SlotCopy& copy, Runtime& runtime) const override {
+    return cuda::copy_slots(Stream(runtime), copy);
+  }
+
+  [[nodiscard]] const DeviceCacheCalls* device_cache() const override {
+    return &device_cache_calls();
   }
 
   void raise_late_error(const void* weights, Runtime& runtime) const override {

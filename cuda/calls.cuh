@@ -37,6 +37,8 @@ void pack_gradients(const Stream& stream, const OutputParts& parts, float factor
 
 void apply_decay(const Stream& stream, const PendingDecay& pending);
 
-void copy_slots(const Stream& stream, const SlotCopy& copy);
+SlotCopy::Finish copy_slots(const Stream& stream, const SlotCopy& copy);
+
+const DeviceCacheCalls& device_cache_calls();
 
 }  // namespace tbe::cuda

@@ -46,6 +46,13 @@ class Stream {
           "count the multiprocessors");
   }
 
+  // The same call, queuing on another stream. Scratch still belongs to the caller's.
+  [[nodiscard]] Stream on(cudaStream_t other) const {
+    Stream stream = *this;
+    stream.handle_ = other;
+    return stream;
+  }
+
   [[nodiscard]] int device() const { return runtime_.device_index(); }
   [[nodiscard]] cudaStream_t handle() const { return handle_; }
   [[nodiscard]] Runtime& runtime() const { return runtime_; }

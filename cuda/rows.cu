@@ -1,6 +1,7 @@
 // The calls that change rows outside a step.
 #include "calls.cuh"
 #include "scratch.cuh"
+#include "staging.cuh"
 
 namespace tbe::cuda {
 namespace {
@@ -42,25 +43,41 @@ void apply_decay(const Stream& stream, const PendingDecay& pending) {
   stream.launch(decay_weights, pending.table.rows * kWarpSize, {}, pending);
 }
 
-void copy_slots(const Stream& stream, const SlotCopy& copy) {
+// One block has the slots' numbers and then the rows, in pinned memory and again on the device.
+SlotCopy::Finish copy_slots(const Stream& stream, const SlotCopy& copy) {
+  require(!stream.is_capturing(), "stored tables cannot be captured in a CUDA graph");
   const bool into_slots = copy.direction == SlotCopy::Direction::kIntoSlots;
   const auto count = static_cast<int64_t>(copy.slots.size());
   const auto bytes = static_cast<int64_t>(count * copy.row_bytes);
+  const int64_t slot_bytes = count * int64_t{sizeof(int32_t)};
   Scratch scratch;
-  int32_t* slots = nullptr;
-  char* rows = nullptr;
-  scratch.reserve(count, &slots);
-  scratch.reserve(bytes, &rows);
+  char* on_device = nullptr;
+  scratch.reserve(slot_bytes + bytes, &on_device);
   scratch.allocate(stream);
+  const auto staging = StagingBlock::take(stream, slot_bytes + bytes);
+  char* const staged_rows = staging->data() + slot_bytes;
+  char* const rows = on_device + slot_bytes;
 
-  stream.copy(slots, copy.slots.data(), count);
-  into_slots ? stream.copy(rows, copy.rows, bytes) : stream.fill_bytes(rows, 0, bytes);
+  std::memcpy(staging->data(), copy.slots.data(), slot_bytes);
+  if (into_slots) std::memcpy(staged_rows, copy.rows, bytes);
+  stream.copy(on_device, staging->data(), slot_bytes + (into_slots ? bytes : 0));
   for (const Column& column : copy.columns.columns) {
     const auto threads = static_cast<int64_t>(count * divide_up(column.bytes, kBytesPerThread));
-    stream.launch(copy_column, threads, {}, column, slots, count, rows, copy.row_bytes, into_slots);
+    stream.launch(copy_column, threads, {}, column, reinterpret_cast<const int32_t*>(on_device),
+                  count, rows, copy.row_bytes, into_slots);
   }
-  if (!into_slots) stream.copy(copy.rows, rows, bytes);
-  stream.wait("the row cache");  // the caller may use or free the host's memory at once
+  if (!into_slots) stream.copy(staged_rows, rows, bytes);
+  staging->end_use(stream);
+  if (into_slots) return nullptr;
+  return [staging, staged_rows, bytes, columns = copy.columns.columns, target = copy.rows,
+          row_bytes = static_cast<int64_t>(copy.row_bytes)] {
+    staging->wait();
+    for (int64_t row = 0; row < bytes; row += row_bytes) {
+      for (const Column& column : columns) {
+        std::memcpy(target + row + column.offset, staged_rows + row + column.offset, column.bytes);
+      }
+    }
+  };
 }
 
 }  // namespace tbe::cuda

@@ -2,35 +2,39 @@
 
 #include <map>
 #include <mutex>
+#include <tuple>
 
 namespace tbe::cuda {
 namespace {
 
-// Each stream has a side stream of its own, since a stream that joins a graph capture stays in it
+// Each stream has side streams of its own, since a stream that joins a graph capture stays in it
 // until the capture ends. They are never destroyed, like torch's streams.
-cudaStream_t side_stream_of(const Stream& stream) {
+cudaStream_t side_stream_of(const Stream& stream, SideWork::Urgency urgency) {
   static std::mutex mutex;
-  static auto* const streams = new std::map<std::pair<int, cudaStream_t>, cudaStream_t>;
+  static auto* const streams =
+      new std::map<std::tuple<int, cudaStream_t, SideWork::Urgency>, cudaStream_t>;
   const std::scoped_lock lock(mutex);
-  cudaStream_t& side = (*streams)[{stream.device(), stream.handle()}];
+  cudaStream_t& side = (*streams)[{stream.device(), stream.handle(), urgency}];
   if (side == nullptr) {
     const RelaxedCapture first_lookup_may_be_captured;
     int least = 0;
     int greatest = 0;
     check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "read the streams' priorities");
-    // With the usual priority, its blocks would wait until those of a large kernel had all started.
-    check(cudaStreamCreateWithPriority(&side, cudaStreamNonBlocking, greatest), "create a stream");
+    // With the usual priority, a sort's blocks would wait until those of a large kernel had all
+    // started.
+    const int priority = urgency == SideWork::Urgency::kHigh ? greatest : least;
+    check(cudaStreamCreateWithPriority(&side, cudaStreamNonBlocking, priority), "create a stream");
   }
   return side;
 }
 
 }  // namespace
 
-SideWork::SideWork(const Stream& caller)
+SideWork::SideWork(const Stream& caller, Urgency urgency)
     : device_(caller.device()),
       caller_(caller.handle()),
       is_captured_(caller.is_capturing()),
-      side_(side_stream_of(caller)) {
+      side_(side_stream_of(caller, urgency)) {
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
 }
 

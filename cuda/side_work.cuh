@@ -9,7 +9,11 @@ namespace tbe::cuda {
 // Work on a second stream, beside whatever the caller's stream does until it joins.
 class SideWork {
  public:
-  explicit SideWork(const Stream& caller);
+  // Each has a stream of its own, so that a sort that backward awaits never queues behind a
+  // prefetch.
+  enum class Urgency : uint8_t { kHigh, kLow };
+
+  explicit SideWork(const Stream& caller, Urgency urgency = Urgency::kHigh);
   SideWork(const SideWork&) = delete;
   SideWork& operator=(const SideWork&) = delete;
 

@@ -92,6 +92,24 @@ FAULTS = [
         "before < 0;",
     ),
     Fault(
+        "a prefetch evicts rows that await their update",
+        "cache_ways.cu",
+        "if (age <= policy.pinned_calls) return 0;",
+        "",
+    ),
+    Fault(
+        "a prefetch copies a row that lies in the overflow",
+        "cache_ways.cu",
+        "if (slots.counts->overflow_rows == 0) return false;",
+        "return false;",
+    ),
+    Fault(
+        "a lookup does not wait for the prefetch before it",
+        "cache.cu",
+        "    work->side.end();\n    return work;",
+        "    work->side.end();\n    return (work.release(), std::make_unique<StartedWork>());",
+    ),
+    Fault(
         "a bad batch updates its rows",
         "sink.cuh",
         "allowed & __ballot_sync",

@@ -40,7 +40,7 @@ PoolSpec make_pool(int64_t capacity, int64_t limit, size_t row_bytes, const Colu
                    uintptr_t ids, std::optional<int> gpu, bool has_usage) {
   const auto copy = [gpu](const SlotCopy& rows) {
     const Backend& backend = gpu ? backend_for_cuda_tensors() : backend_for_cpu_tensors();
-    backend.copy_slots(rows, *runtime_factory()(gpu));
+    return backend.copy_slots(rows, *runtime_factory()(gpu));
   };
   return {
       capacity, limit, row_bytes, {to_columns(columns), pointer<int64_t>(ids), copy}, has_usage};

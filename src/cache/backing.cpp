@@ -49,8 +49,9 @@ void Backing::read_waiting_rows(Rows& rows, std::vector<uint8_t>& found) const {
   }
 }
 
-void Backing::write(std::shared_ptr<const Rows> rows) {
+void Backing::write(std::shared_ptr<Rows> rows) {
   enqueue([this, rows = std::move(rows)] {
+    if (rows->await_contents) std::exchange(rows->await_contents, nullptr)();
     waiting_.push_back(rows);
     try {
       write_waiting_rows();

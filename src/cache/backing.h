@@ -32,7 +32,7 @@ class TBE_EXPORT Backing {
   ~Backing();
 
   Done read(std::shared_ptr<Rows> rows);
-  void write(std::shared_ptr<const Rows> rows);
+  void write(std::shared_ptr<Rows> rows);
 
   // Both throw while anything has failed. After wait(), the caller may use the source itself.
   void check();

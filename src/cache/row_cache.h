@@ -54,7 +54,7 @@ class TBE_EXPORT RowCache final : public RowSlots {
   struct Eviction {
     int32_t pool;
     Slots victims;
-    std::shared_ptr<const Rows> changed_rows;  // null if no victim is dirty
+    std::shared_ptr<Rows> changed_rows;  // null if no victim is dirty
   };
 
   std::shared_ptr<Lease> find(const Request& request);

@@ -74,8 +74,9 @@ std::shared_ptr<Rows> SlotPool::save(const Slots& slots, Keys keys) const {
   auto rows = std::make_shared<Rows>(std::move(keys), spec_.row_bytes);
   std::fill_n(rows->row(0), rows->bytes(), 0);
   if (has_columns()) {
-    spec_.memory.copy({SlotCopy::Direction::kOutOfSlots, spec_.memory.columns, slots, rows->row(0),
-                       spec_.row_bytes});
+    rows->await_contents =
+        spec_.memory.copy({SlotCopy::Direction::kOutOfSlots, spec_.memory.columns, slots,
+                           rows->row(0), spec_.row_bytes});
   }
   for (size_t i = 0; spec_.has_usage && i < slots.size(); ++i)
     set_usage(*rows, i, usage_[slots[i]]);

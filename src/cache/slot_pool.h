@@ -13,8 +13,8 @@ using store::Rows;
 // The memory that the kernels see. It is used by the cache's caller, never in the background.
 struct SlotMemory {
   Columns columns;
-  int64_t* ids = nullptr;                     // if not null, it gets the id of the row in each slot
-  std::function<void(const SlotCopy&)> copy;  // calls the back end whose memory this is
+  int64_t* ids = nullptr;  // if not null, it gets the id of the row in each slot
+  std::function<SlotCopy::Finish(const SlotCopy&)> copy;  // calls the back end whose memory this is
 };
 
 struct PoolSpec {
@@ -50,6 +50,7 @@ class TBE_EXPORT SlotPool {
   void use(const int64_t* slots, int64_t count, bool writes);
 
   [[nodiscard]] Slots dirty_slots() const;
+  // The rows may still be arriving from the device.
   [[nodiscard]] std::shared_ptr<Rows> save(const Slots& slots, Keys keys) const;
   void mark_clean(const Slots& slots);
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "core/device_cache.h"
 #include "core/faults.h"
 #include "core/features.h"
 #include "core/messages.h"
@@ -53,11 +54,33 @@ struct SavedRate {
   double* copy = nullptr;
 };
 
-// A back end's record of ids that it has grouped by row, or is grouping, ahead of their update.
-// Like a call, its destructor may make its device the current one.
-class TBE_EXPORT Grouping {
+// Work that may still run beside the caller's stream. Dropping it makes that stream wait for it,
+// but not the host. Like a call, its destructor may make its device the current one.
+class TBE_EXPORT StartedWork {
  public:
-  virtual ~Grouping() = default;
+  virtual ~StartedWork() = default;
+};
+
+// A back end's record of ids that it has grouped by row, or is grouping, ahead of their update.
+class TBE_EXPORT Grouping : public StartedWork {};
+
+// The calls of a cache whose index lies on the device. None of them waits for it, except under
+// BoundsMode::kFatal. `batch` has the tables' own sizes.
+class TBE_EXPORT DeviceCacheCalls {
+ public:
+  virtual ~DeviceCacheCalls() = default;
+
+  // Brings in all rows of the batch. That ends the hold of any earlier lookup on the overflow.
+  virtual void acquire(const DeviceCache& cache, const Batch& batch, const BoundsCheck& check,
+                       const BatchInSlots& result, Runtime& runtime) const = 0;
+
+  // Starts to bring in the rows for which there are ways to spare. Only other prefetches from this
+  // stream, and work on pinned rows, may come before the result is dropped.
+  virtual std::unique_ptr<StartedWork> prefetch(const DeviceCache& cache, const Batch& batch,
+                                                Runtime& runtime) const = 0;
+
+  // Writes back every changed row, and empties the cache.
+  virtual void flush(const DeviceCache& cache, Runtime& runtime) const = 0;
 };
 
 constexpr float kNoClipping = std::numeric_limits<float>::infinity();
@@ -150,8 +173,11 @@ class TBE_EXPORT Backend {
   // Afterwards the rows that were owed decay count as updated in the last step.
   virtual void apply_decay(const PendingDecay& pending, Runtime& runtime) const = 0;
 
-  // Returns when the copy is complete.
-  virtual void copy_slots(const SlotCopy& copy, Runtime& runtime) const = 0;
+  // It never waits for the device.
+  virtual SlotCopy::Finish copy_slots(const SlotCopy& copy, Runtime& runtime) const = 0;
+
+  // Null for the CPU, which loses nothing by picking the slots itself.
+  [[nodiscard]] virtual const DeviceCacheCalls* device_cache() const { return nullptr; }
 
   // Waits for the device, and throws the error that BoundsMode::kRaise has left for a later call.
   // `weights` is the first row of the first table of the lookups in question.

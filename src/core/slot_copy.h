@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "core/portability.h"
@@ -32,10 +33,14 @@ struct Columns {
 struct SlotCopy {
   enum class Direction : uint8_t { kIntoSlots, kOutOfSlots };
 
+  // Unless it is null, the rows that are to be filled are not, until this has been called. It waits
+  // for the device, and any thread may call it.
+  using Finish = std::function<void()>;
+
   Direction direction;
   const Columns& columns;
   const std::vector<int32_t>& slots;
-  char* rows;  // a packed row for each of `slots`; if they are to be filled, they come zeroed
+  char* rows;  // a packed row for each of `slots`; only the columns' bytes are filled
   size_t row_bytes;
 };
 

@@ -82,8 +82,9 @@ class CpuBackend final : public Backend {
     cpu::apply_decay(pending, runtime);
   }
 
-  void copy_slots(const SlotCopy& copy, Runtime& /*runtime*/) const override {
+  SlotCopy::Finish copy_slots(const SlotCopy& copy, Runtime& /*runtime*/) const override {
     cpu::copy_slots(copy);
+    return nullptr;
   }
 
  private:

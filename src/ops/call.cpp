@@ -25,7 +25,7 @@ Call::Call(const BatchArguments& arguments, const Quantities& quantities)
           arguments.pooling_mode, "; allowed are 0 (SUM), 1 (MEAN) and 2 (NONE)");
   batch_.ids.pooling = static_cast<Pooling>(arguments.pooling_mode);
   batch_.tables = read_tables(arguments.buffers, arguments.tables, quantities, runtime_);
-  read_features(arguments.feature_tables);
+  feature_tables_ = read_feature_tables(arguments.feature_tables, batch_.tables.size());
 
   kept_.reserve(4);
   batch_.ids.indices = read_integers("indices", arguments.indices);
@@ -39,24 +39,6 @@ const void* Call::keep(const char* name, Tensor tensor) {
   const void* data = aligned_address(name, tensor);
   kept_.push_back(std::move(tensor));
   return data;
-}
-
-void Call::read_features(const Tensor& feature_tables) {
-  require_device("feature_tables", feature_tables, cpu_device());
-  require_type("feature_tables", feature_tables, ScalarType::Long);
-  require_rank("feature_tables", feature_tables, 1);
-  const int64_t count = feature_tables.numel();
-  require(1 <= count && count <= kMaxTables, "there are ", count, " features; allowed are 1 to ",
-          kMaxTables);
-  const Tensor packed = as_contiguous(feature_tables);
-  const auto* tables = static_cast<const int64_t*>(aligned_address("feature_tables", packed));
-  feature_tables_.reserve(count);
-  for (int64_t feature = 0; feature < count; ++feature) {
-    require(0 <= tables[feature] && tables[feature] < static_cast<int64_t>(batch_.tables.size()),
-            "feature ", feature, " uses table ", tables[feature], ", but there are ",
-            batch_.tables.size(), " tables");
-    feature_tables_.push_back(static_cast<int32_t>(tables[feature]));
-  }
 }
 
 IntArray Call::read_integers(const char* name, const Tensor& tensor) {

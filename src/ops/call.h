@@ -40,7 +40,6 @@ class Call {
   void require_ids_outside(const std::vector<Tensor>& buffers) const;
 
  private:
-  void read_features(const Tensor& feature_tables);
   IntArray read_integers(const char* name, const Tensor& tensor);
   void read_sample_weights(const Tensor& weights);
   [[nodiscard]] Shape fixed_output_shape() const;

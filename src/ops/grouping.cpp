@@ -35,13 +35,8 @@ std::unique_ptr<Record> take_record(void* handle_memory) {
 }
 
 void release(void* handle_memory) {
-  std::unique_ptr<Record> record = take_record(handle_memory);
-  try {
-    const TorchRuntime restores_the_current_device(record->device);
-    record.reset();
-  } catch (const std::exception&) {  // a forked child has no device, so it has none to restore
-    record.reset();
-  }
+  const std::unique_ptr<Record> record = take_record(handle_memory);
+  drop_work(std::move(record->grouping), record->device);
 }
 
 // A call leaves out the quantities that it does not read.
@@ -76,6 +71,15 @@ bool serves(const Record& record, const Call& call) {
 }
 
 }  // namespace
+
+void drop_work(std::unique_ptr<StartedWork> work, const Device& device) {
+  try {
+    const TorchRuntime restores_the_current_device(device);
+    work.reset();
+  } catch (const std::exception&) {  // a forked child has no device, so it has none to restore
+    work.reset();
+  }
+}
 
 Tensor grouping_handle(const Call& lookup, std::unique_ptr<Grouping> grouping) {
   auto record = std::make_unique<Record>(

@@ -5,6 +5,9 @@
 
 namespace tbe::ops {
 
+// Drops work that was started on that device, and leaves the current device as it is.
+void drop_work(std::unique_ptr<StartedWork> work, const Device& device);
+
 // The grouping lives as long as the tensor's memory.
 Tensor grouping_handle(const Call& lookup, std::unique_ptr<Grouping> grouping);
 

@@ -30,7 +30,7 @@ Tensor lookup(const std::vector<Tensor>& buffers, const Tensor& tables,
             {nullptr, step.has_value()});
   const auto read =
       read_options(call, learning_rate, step, {weight_decay, start_iter, lower_bound});
-  const BoundsCheck check = bounds_check(call, bounds_check_mode, bounds_check_warning);
+  const BoundsCheck check = bounds_check(call.device(), bounds_check_mode, bounds_check_warning);
   Tensor output = call.allocate_output(output_shape, output_dtype);
   call.backend().lookup(call.batch(), read, check, call.runtime());
   return output;
@@ -53,7 +53,7 @@ std::tuple<Tensor, Tensor, Tensor> lookup_and_group(
   const ReadOptions read =
       decays ? read_options(call, learning_rate, step, {weight_decay, start_iter, lower_bound})
              : ReadOptions{};
-  const BoundsCheck check = bounds_check(call, bounds_check_mode, bounds_check_warning);
+  const BoundsCheck check = bounds_check(call.device(), bounds_check_mode, bounds_check_warning);
   Tensor output = call.allocate_output(output_shape, output_dtype);
   Tensor saved_rate = allocate({1}, ScalarType::Double, call.device());
   const SavedRate rate = {static_cast<const double*>(scalar_address(

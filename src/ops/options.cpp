@@ -53,12 +53,11 @@ ReadOptions read_options(const Call& call, const std::optional<Tensor>& learning
   return {global_decay(true, decay), read_clock(*learning_rate, *step, call.device())};
 }
 
-BoundsCheck bounds_check(const Call& call, int64_t mode, const std::optional<Tensor>& counter) {
+BoundsCheck bounds_check(const Device& device, int64_t mode, const std::optional<Tensor>& counter) {
   if (bounds_mode(mode) != BoundsMode::kWarn) return {bounds_mode(mode)};
   if (!counter) refuse("bounds_check_mode WARNING needs bounds_check_warning");
-  return {BoundsMode::kWarn,
-          static_cast<int64_t*>(
-              scalar_address("bounds_check_warning", *counter, ScalarType::Long, call.device()))};
+  return {BoundsMode::kWarn, static_cast<int64_t*>(scalar_address("bounds_check_warning", *counter,
+                                                                  ScalarType::Long, device))};
 }
 
 float clipping_limit(std::optional<double> max_gradient) {

@@ -22,7 +22,7 @@ GlobalDecayOptions global_decay(bool enabled, const DecayArguments& decay);
 ReadOptions read_options(const Call& call, const std::optional<Tensor>& learning_rate,
                          const std::optional<Tensor>& step, const DecayArguments& decay);
 
-BoundsCheck bounds_check(const Call& call, int64_t mode, const std::optional<Tensor>& counter);
+BoundsCheck bounds_check(const Device& device, int64_t mode, const std::optional<Tensor>& counter);
 
 float clipping_limit(std::optional<double> max_gradient);
 

@@ -1,6 +1,7 @@
 #include "ops/table_layout.h"
 
 #include <limits>
+#include <utility>
 
 #include "core/errors.h"
 #include "core/size_limits.h"
@@ -72,6 +73,15 @@ class LayoutReader {
     const RowArray ids = locate(index, "row_ids", place, rows, 1, type);
     if (type != ScalarType::Long) refuse("row_ids must be int64, not ", to_text(type));
     return ids;
+  }
+
+  // For rows that lie end to end.
+  [[nodiscard]] CacheColumn read_column(int64_t index, const int64_t* place, int64_t rows) const {
+    ScalarType type = {};
+    require(place[2] >= 1, "table ", index, " has a stride of ", place[2]);
+    const RowArray array = locate(index, "rows", place, rows, place[2], type);
+    require(array.stride % 2 == 0, "table ", index, " has rows of ", array.stride, " bytes");
+    return {array.base, array.stride};
   }
 
  private:
@@ -161,6 +171,51 @@ std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor&
             " differ in dtype from those of table 0");
   }
   if (quantities.row_ids != nullptr) read_row_ids(*quantities.row_ids, reader, result);
+  return result;
+}
+
+std::vector<int32_t> read_feature_tables(const Tensor& feature_tables, size_t table_count) {
+  require_device("feature_tables", feature_tables, cpu_device());
+  require_type("feature_tables", feature_tables, ScalarType::Long);
+  require_rank("feature_tables", feature_tables, 1);
+  const int64_t count = feature_tables.numel();
+  require(1 <= count && count <= kMaxTables, "there are ", count, " features; allowed are 1 to ",
+          kMaxTables);
+  const Tensor packed = as_contiguous(feature_tables);
+  const auto* tables = static_cast<const int64_t*>(aligned_address("feature_tables", packed));
+  std::vector<int32_t> result;
+  result.reserve(count);
+  for (int64_t feature = 0; feature < count; ++feature) {
+    require(0 <= tables[feature] && tables[feature] < static_cast<int64_t>(table_count), "feature ",
+            feature, " uses table ", tables[feature], ", but there are ", table_count, " tables");
+    result.push_back(static_cast<int32_t>(tables[feature]));
+  }
+  return result;
+}
+
+std::vector<CachedTable> read_cached_tables(const std::vector<Tensor>& buffers,
+                                            const Tensor& tables,
+                                            const std::vector<int64_t>& is_cached,
+                                            TorchRuntime& runtime) {
+  const auto count = static_cast<int64_t>(is_cached.size());
+  const int64_t columns = tables.size(1);
+  const int64_t quantities = (columns - kLeadingColumns) / kColumnsPerQuantity;
+  require(count >= 1 && tables.size(0) % count == 0 && quantities <= kMaxCacheColumns,
+          "tables does not fit a cache of ", count, " tables");
+  const LayoutReader reader(buffers, runtime);
+  const Tensor layout = as_contiguous(tables);
+  const auto* values = static_cast<const int64_t*>(aligned_address("tables", layout));
+  std::vector<CachedTable> result(count);
+  for (int64_t index = 0, first_row = 0; index < count; ++index) {
+    if (is_cached[index] == 0) continue;
+    const int64_t* own = values + index * columns;
+    result[index].first_row = std::exchange(first_row, first_row + own[0]);
+    for (int64_t i = 0; i < quantities; ++i) {
+      const int64_t* place = own + kLeadingColumns + i * kColumnsPerQuantity;
+      result[index].columns[i] = reader.read_column(index, place, own[0]);
+      result[index].row_bytes += result[index].columns[i].bytes;
+    }
+  }
   return result;
 }
 

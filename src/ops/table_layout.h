@@ -23,4 +23,13 @@ char* address_of(const Tensor& buffer, TorchRuntime& runtime);
 std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor& tables,
                                const Quantities& quantities, TorchRuntime& runtime);
 
+std::vector<int32_t> read_feature_tables(const Tensor& feature_tables, size_t table_count);
+
+// All quantities of the tables that have their flag in `is_cached`, from a description that
+// read_tables has taken. It may list the tables several times over.
+std::vector<CachedTable> read_cached_tables(const std::vector<Tensor>& buffers,
+                                            const Tensor& tables,
+                                            const std::vector<int64_t>& is_cached,
+                                            TorchRuntime& runtime);
+
 }  // namespace tbe::ops

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -33,6 +34,9 @@ class Rows {
   [[nodiscard]] size_t bytes() const { return size() * row_bytes_; }
   [[nodiscard]] char* row(size_t index) { return data_.get() + index * row_bytes_; }
   [[nodiscard]] const char* row(size_t index) const { return data_.get() + index * row_bytes_; }
+
+  // If it is set, the rows are still on their way from a device, and this must be called first.
+  std::function<void()> await_contents;
 
  private:
   Keys keys_;

@@ -71,7 +71,7 @@ class Counters {
     const Columns columns = {{{reinterpret_cast<char*>(slots_.data()), sizeof(float), 0}}};
     const Initializer zero = {0, 1, DType::kFloat32, 0, 0, std::string(sizeof(float), '\0')};
     const auto copy = [this](const SlotCopy& rows) {
-      backend_for_cpu_tensors().copy_slots(rows, runtime_);
+      return backend_for_cpu_tensors().copy_slots(rows, runtime_);
     };
     return {{{kRows, kRows}, {0, 0}},
             {{capacity, limit, sizeof(float), {columns, nullptr, copy}}},

@@ -185,5 +185,47 @@ TEST_F(Step, SortsNothingInALookupWithoutBackward) {
   }
 }
 
+class CachedStep : public Step {
+ protected:
+  // A lookup, a prefetch of the next batch, and an update. A fifth of the rows are cached.
+  std::vector<Call> cached_step(const Shape& shape) {
+    batch_ = batch_of(shape);
+    DeviceCache cache = {std::vector<CachedTable>(shape.tables), shape.tables * shape.rows, {}};
+    cache.slots.sets = cache.rows / 5 / kWays;
+    cache.slots.overflow = batch_.ids.indices.size;
+    std::vector<int64_t> slots(1);
+    const DeviceCacheCalls& calls = *cuda::backend().device_cache();
+    calls.acquire(cache, batch_, {BoundsMode::kRaise}, {slots.data(), nullptr, true}, runtime_);
+    cuda::backend().lookup(batch_, {}, {}, runtime_);
+    prefetch_ = calls.prefetch(cache, batch_, runtime_);
+    return backward();
+  }
+
+  std::unique_ptr<StartedWork> prefetch_;
+};
+
+// The sorts take more passes for more rows, so both shapes have equally many rows and ids.
+TEST_F(CachedStep, NeverWaitsAndPutsNoMoreOnTheStreamsForMoreTables) {
+  const std::vector<Call> calls = cached_step(kA);
+  EXPECT_EQ(count(calls, {Kind::kHostWait, Kind::kCopy}), 0);
+  EXPECT_EQ(operations(calls), 56);
+  EXPECT_EQ(operations(cached_step({128, kA.rows / 16, 128, kA.batch_size / 16, 20})), 56);
+}
+
+TEST_F(CachedStep, WaitsForAPrefetchOnlyWhenItIsDropped) {
+  const std::vector<Kind> kinds = on_main_stream(cached_step(kA));
+  EXPECT_EQ(std::count(kinds.begin(), kinds.end(), Kind::kEventWait), 0);
+  prefetch_.reset();
+  EXPECT_THAT(on_main_stream(take_calls()), ElementsAre(Kind::kEventWait));
+}
+
+TEST_F(CachedStep, JoinsItsPrefetchWithinACapture) {
+  set_capturing(true);
+  const std::vector<Call> calls = cached_step(kA);
+  const std::vector<Kind> kinds = on_main_stream(calls);
+  EXPECT_EQ(count(calls, {Kind::kHostWait, Kind::kCopy}), 0);
+  EXPECT_EQ(std::count(kinds.begin(), kinds.end(), Kind::kEventWait), 1);
+}
+
 }  // namespace
 }  // namespace tbe::recorder

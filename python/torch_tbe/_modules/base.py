@@ -122,10 +122,16 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
         return self.table_set.look_up(self._buffers, self._parameters, *rest)
 
     @uncompiled
-    def _prefetch(self, indices: Tensor, offsets: Tensor | None, sizes: BatchSizes | None) -> None:
+    def _prefetch(
+        self, indices: Tensor, offsets: Tensor | None, sizes: BatchSizes | None, forward_stream: Any
+    ) -> None:
+        if not isinstance(forward_stream, torch.Stream | None):
+            raise TypeError(f"forward_stream is {forward_stream!r}; allowed are a stream and None")
         if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
             indices, offsets, _, sizes = self._read_jagged(indices, offsets, None, sizes)
-        self.table_set.storage.prefetch(self.table_set.make_batch(indices, offsets, None, sizes))
+        tables = self.table_set
+        batch = tables.make_batch(indices, offsets, None, sizes)
+        tables.storage.prefetch(tables.layout, batch, forward_stream)
 
     def _read_jagged(
         self, batch: object, offsets: object, weights: Tensor | None, sizes: BatchSizes | None

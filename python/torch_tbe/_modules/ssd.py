@@ -138,9 +138,10 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView], HashedTableMethods):
 
         Args:
             indices, offsets, batch_size_per_feature_per_rank: The batch, as for ``forward``.
-            weights, forward_stream: Hints to FBGEMM, which change nothing here.
+            weights: A hint to FBGEMM, which changes nothing here.
+            forward_stream: FBGEMM's. A lookup on any stream follows the prefetch without it.
         """
-        self._prefetch(indices, offsets, batch_size_per_feature_per_rank)
+        self._prefetch(indices, offsets, batch_size_per_feature_per_rank, forward_stream)
 
     @cached_property
     def fused_optimizer(self) -> KeyValueEmbeddingFusedOptimizer:

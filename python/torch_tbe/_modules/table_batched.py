@@ -240,9 +240,10 @@ class TableBatchedEmbeddingBags(FlatBuffersModule):
 
         Args:
             indices, offsets, batch_size_per_feature_per_rank: The batch, as for ``forward``.
-            forward_stream: A hint to FBGEMM, which changes nothing here.
+            forward_stream: On a GPU, the stream of the lookups, if this call is made on another.
+                The prefetch then follows the work that is queued there so far.
         """
-        self._prefetch(indices, offsets, batch_size_per_feature_per_rank)
+        self._prefetch(indices, offsets, batch_size_per_feature_per_rank, forward_stream)
 
     def flush(self) -> None:
         """Writes the cache back and empties it."""

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +16,15 @@ from .._config import checks
 from .._config.cache_size import OVERFLOW_BYTES
 from .._config.enums import BoundsCheckMode, CacheAlgorithm
 from .._config.row_layout import RowLayout
-from .._ops import Batch, TableLayout
-from .._torch_internals import is_exporting, profiler_label
+from .._ops import Batch, TableLayout, runs_cuda_source
+from .._torch_internals import is_exporting, profiler_label, write_count
 from .pools import CacheOptions
 from .slots import CacheSlots, StoreSlots
 from .tracker import Tracker
 
 _IGNORE = BoundsCheckMode.IGNORE.value
-_LABEL = "tbe::cache"
+LABEL = "tbe::cache"
+MAX_PREFETCHES = 8
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,19 @@ def require_real_tensors(step: Tensor) -> None:
         raise RuntimeError("tables behind a cache cannot be exported or traced")
 
 
+def require_own_process(process: int) -> None:
+    if os.getpid() != process:
+        raise RuntimeError("a forked process cannot use its parent's cached or stored tables")
+
+
+class _PrefetchedIds(NamedTuple):
+    """A batch's ids on the host, so that its lookup need not wait for them again."""
+
+    given: tuple[Tensor, Tensor]
+    write_counts: list[int]
+    on_host: tuple[Tensor, Tensor]
+
+
 class RowCache:
     """The native cache with its slots. Use ``native`` within ``with``, which admits one thread.
 
@@ -87,6 +103,7 @@ class RowCache:
         self.is_closed = False
         self.generation = 0  # rises whenever the slots, or what lies behind them, are replaced
         self._source = source
+        self._prefetched: deque[_PrefetchedIds] = deque(maxlen=MAX_PREFETCHES)
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._open(device, initializers)
@@ -111,7 +128,7 @@ class RowCache:
                     options.native_tables(), pools, is_lfu, initializers, source
                 )
         self.native, self._slots, self._capacities, self._limits = native, slots, capacities, limits
-        self._device, self._initializers = device, initializers
+        self.device, self._initializers = device, initializers
         self._last_layout: tuple[TableLayout, TableLayout, bytes] | None = None
         self.generation += 1
 
@@ -121,8 +138,7 @@ class RowCache:
         return os.getpid() == self._process
 
     def __enter__(self) -> None:
-        if not self.is_in_its_process:
-            raise RuntimeError("a forked process cannot use its parent's cached or stored tables")
+        require_own_process(self._process)
         self._lock.acquire()
         try:
             self._prepare()
@@ -161,8 +177,8 @@ class RowCache:
         self, batch: Batch, feature_tables: Sequence[int], bounds_check_mode: int
     ) -> _native.Lease:
         try:
-            with profiler_label(_LABEL):
-                indices, offsets = self._on_host(batch)
+            with profiler_label(LABEL):
+                indices, offsets = self._take_prefetched(batch) or self._on_host(batch)
                 ids = _integers(indices), _integers(offsets)
                 lease = self.native.acquire(
                     *ids, feature_tables, batch.batch_sizes, bounds_check_mode
@@ -174,24 +190,37 @@ class RowCache:
             raise torch.OutOfMemoryError(self._explain_shortage(*error.args)) from None
 
     def prefetch(self, batch: Batch) -> None:
-        with profiler_label(_LABEL), self:
-            indices, offsets = self._on_host(batch)
-            ids = _integers(indices), _integers(offsets)
-            self.native.prefetch(*ids, self.options.feature_table_map, batch.batch_sizes)
+        with profiler_label(LABEL):
+            on_host = self._on_host(batch)  # before this stream is made to wait for the slots
+            given = batch.indices, batch.offsets
+            with self:
+                ids = _integers(on_host[0]), _integers(on_host[1])
+                self.native.prefetch(*ids, self.options.feature_table_map, batch.batch_sizes)
+                if runs_cuda_source(given[0]) and not any(map(Tensor.is_inference, given)):
+                    self._prefetched.append(
+                        _PrefetchedIds(given, [*map(write_count, given)], on_host)
+                    )
+
+    def _take_prefetched(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
+        for position, (given, write_counts, on_host) in enumerate(self._prefetched):
+            if given[0] is batch.indices and given[1] is batch.offsets:
+                del self._prefetched[position]
+                return on_host if write_counts == [*map(write_count, given)] else None
+        return None
 
     def _on_host(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._read_ids("indices", batch.indices), self._read_ids("offsets", batch.offsets)
 
     def _read_ids(self, name: str, values: Tensor) -> Tensor:
-        if checks.dense_tensor(values, name).device != self._device:
-            raise ValueError(f"{name} must be on {self._device}, not {values.device}")
+        if checks.dense_tensor(values, name).device != self.device:
+            raise ValueError(f"{name} must be on {self.device}, not {values.device}")
         if values.dim() != 1:
             raise ValueError(f"{name} must be 1-D, not of shape {list(values.shape)}")
         if values.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"{name} must be int32 or int64, not {values.dtype}")
         if (count := values.numel()) > _native.MAX_IDS:
             raise ValueError(f"{name} has {count} entries; allowed are at most {_native.MAX_IDS}")
-        values = (values if values.is_cpu else values.cpu()).resolve_neg().contiguous()
+        values = (values.cpu()).resolve_neg().contiguous()
         if values.data_ptr() % values.itemsize:
             raise ValueError(f"{name} is not aligned to its elements")
         return values
@@ -219,7 +248,7 @@ class RowCache:
             self.native.discard_all()
 
     def move_to(self, device: torch.device) -> None:
-        if device != self._device:
+        if device != self.device:
             with self:
                 self.empty()
                 self._open(device, self._initializers)
@@ -227,7 +256,7 @@ class RowCache:
     def follow_swapped_rows(self) -> None:
         """The store has got other arrays. The cache must be empty."""
         if isinstance(self._slots, StoreSlots):
-            self._open(self._device, self._initializers)
+            self._open(self.device, self._initializers)
 
     def set_initializers(self, initializers: list[_native.Initializer]) -> None:
         """The cache must be empty."""
@@ -319,7 +348,9 @@ class CacheLease:
         if indices.numel() == 0:
             return lease, indices
         slots = torch.frombuffer(lease, dtype=torch.int64)
-        return lease, slots if indices.is_cpu else slots.to(indices.device)
+        return lease, slots if indices.is_cpu else slots.pin_memory().to(
+            indices.device, non_blocking=True
+        )
 
 
 def _integers(values: Tensor) -> tuple[int, int, bool]:

@@ -20,14 +20,14 @@ from .._config.options import Options
 from .._config.quantity import buffer_names, is_managed
 from .._config.specs import TableSpec
 from .._torch_internals import as_plain_tensors
-from . import pinned
 from .cache import CacheStats, RowCache, require_real_tensors
 from .clock import STEP
+from .device_cache import DeviceCache, DeviceLease, Rows
 from .flat import FlatStorage
 from .module_tensors import ModuleTensors
 from .pools import CacheOptions
 from .protocol import LeasedRows
-from .watched import Watched, owner_of
+from .watched import Watched, owner_of, plain
 
 _MAKING_A_CACHE = threading.Lock()  # a lock of the storage's own could not be copied with it
 
@@ -61,12 +61,14 @@ class CachedStorage(FlatStorage):
         self._options = CacheOptions(
             specs, cached_tables(specs), options.feature_table_map, self.quantities, size, algorithm
         )
-        self._cache: RowCache | None = None  # until a lookup needs it
+        self._cache: _BufferCache | DeviceCache | None = None  # until a lookup needs it
 
-    def _row_cache(self) -> RowCache:
+    def _row_cache(self) -> "_BufferCache | DeviceCache":
         if self._cache is None:
             with _MAKING_A_CACHE:
-                if self._cache is None:
+                if self._cache is None and _ops.runs_cuda_source(step := self.tensors[STEP]):
+                    self._cache = DeviceCache(self._options, step.device)
+                elif self._cache is None:
                     self._cache = _BufferCache(self._options, self.tensors)
         return self._cache
 
@@ -86,11 +88,16 @@ class CachedStorage(FlatStorage):
             self.empty_cache()
             return in_place
         require_real_tensors(step)
-        return self._row_cache().lease(buffers, layout, pins, writes, self)
+        if isinstance(cache := self._row_cache(), DeviceCache):
+            return list(map(plain, buffers)), layout, DeviceLease(cache, pins, writes)
+        return cache.lease(buffers, layout, pins, writes, self)
 
-    def prefetch(self, batch: _ops.Batch) -> None:
-        if not self.tensors[STEP].is_meta:
-            self._row_cache().prefetch(batch)
+    def prefetch(self, layout: _ops.TableLayout, batch: _ops.Batch, forward_stream: Any) -> None:
+        buffers, _, lease = self.lease(self.tensors.buffers, layout, pins=False, writes=False)
+        if isinstance(lease, DeviceLease):
+            lease.cache.prefetch(Rows(buffers, layout, batch), forward_stream)
+        elif lease is not None:
+            lease.cache.prefetch(batch)
 
     def empty_cache(self) -> None:
         if self._cache is not None:
@@ -104,10 +111,9 @@ class CachedStorage(FlatStorage):
 
     def adopt_buffers(self) -> None:
         super().adopt_buffers()
-        if self.tensors[STEP].is_meta:
+        if self._cache is not None and self._cache.device != self.tensors[STEP].device:
+            self._cache.retire()
             self._cache = None
-        elif self._cache is not None:
-            self._cache.move_to(self.tensors[STEP].device)
 
     def __getstate__(self) -> dict[str, Any]:
         self.empty_cache()
@@ -115,7 +121,7 @@ class CachedStorage(FlatStorage):
 
 
 class _BufferCache(RowCache):
-    """The row cache in front of a module's buffers. It notices when those have been replaced."""
+    """The row cache in front of a module's buffers on the CPU. It follows them if replaced."""
 
     def __init__(self, options: CacheOptions, tensors: ModuleTensors) -> None:
         self._was_emptied = True
@@ -151,11 +157,12 @@ class _BufferCache(RowCache):
                 super().empty()
                 self._was_emptied = True
 
+    def retire(self) -> None:
+        self.empty()
+        self.generation += 1
+
     def _prepare(self) -> None:
         super()._prepare()
-        if self._was_emptied and self._device.type == "cuda":
-            # Kernels on any stream may since be writing to the rows that the host will read.
-            torch.cuda.synchronize(self._device)
         self._was_emptied = False
         addresses = [self._buffers[name].data_ptr() for name in self._names]
         if addresses == self._addresses:
@@ -169,22 +176,21 @@ class _BufferCache(RowCache):
 
     def _bind(self, buffers: Mapping[str, Tensor]) -> None:
         specs, cached = self.options.specs, self.options.cached_tables
-        on_host = {name: pinned.host_view(buffers[name]) for name in self._names}
         for name, quantity in zip(self._names, self.options.quantities, strict=True):
-            buffer, size = on_host[name], quantity.buffer_sizes(specs)[name]
+            buffer, size = buffers[name], quantity.buffer_sizes(specs)[name]
             fits = (buffer.dtype, buffer.numel()) == (quantity.dtype, size)
             if not (fits and buffer.is_cpu and buffer.is_contiguous()):
                 raise ValueError(f"{name} must be {size} contiguous {quantity.dtype} on the host")
             checks.dense_tensor(buffer, name)
         bound = {name: buffers[name].detach() for name in self._names}
-        find = {**self._buffers, **on_host}.__getitem__
+        find = {**self._buffers, **bound}.__getitem__
         views = [quantity.views(specs, find) for quantity in self.options.quantities]
         columns = [
             self.row_layout(table).columns(arrays) if table in cached else []
             for table, arrays in enumerate(zip(*views, strict=True))
         ]
         self.native.wait()
-        self._store.bind(columns, {name: view.detach() for name, view in on_host.items()})
+        self._store.bind(columns, bound)
         self._bound, self._addresses = bound, [buffer.data_ptr() for buffer in bound.values()]
 
 

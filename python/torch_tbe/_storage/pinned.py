@@ -1,7 +1,7 @@
 """Host memory that a GPU addresses directly, as CUDA tensors.
 
-Being CUDA tensors, they are read and written in order with the kernels, like any other. Only the
-row cache, state dicts and copies of a module need the same memory as CPU tensors.
+Being CUDA tensors, they are read and written in order with the kernels, like any other. Only state
+dicts and copies of a module need the same memory as CPU tensors.
 """
 
 import contextlib

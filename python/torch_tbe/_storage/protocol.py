@@ -10,12 +10,14 @@ from .._config.quantity import Quantity
 from .._config.specs import TableSpec
 from .._ops import Batch, TableLayout, TablePlace
 from .cache import CacheLease
+from .device_cache import DeviceLease
 
 # The most bytes that work on a whole table handles at once.
 BYTES_AT_ONCE = 16 << 20
 
 # The ops' buffers and their layout; and, if rows come through a cache, what turns ids into slots.
-LeasedRows = tuple[list[Tensor], TableLayout, CacheLease | None]
+# With a DeviceLease, the first two are those of the tables themselves, and it replaces them later.
+LeasedRows = tuple[list[Tensor], TableLayout, CacheLease | DeviceLease | None]
 
 
 class Storage(Protocol):
@@ -38,8 +40,8 @@ class Storage(Protocol):
         the backward, and with ``writes`` that backward will change them.
         """
 
-    def prefetch(self, batch: Batch) -> None:
-        """A hint that this batch will be looked up."""
+    def prefetch(self, layout: TableLayout, batch: Batch, forward_stream: Any) -> None:
+        """A hint that this batch will be looked up, on that stream if it is not ``None``."""
         return
 
     def raise_late_error(self) -> None:

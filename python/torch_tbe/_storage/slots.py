@@ -11,19 +11,19 @@ from .._config.row_layout import RowLayout
 from .._config.specs import TableSpec
 
 # Stochastic rounding must go by a row's id, not by its slot.
-_IDS = Quantity("ids", torch.int64, per_row=True)
+IDS = Quantity("ids", torch.int64, per_row=True)
 _ALIGNED_ROWS = 32
 
 
 def slot_bytes(layout: RowLayout) -> int:
-    return sum(end - begin for begin, end in layout.spans.values()) + _IDS.dtype.itemsize
+    return sum(end - begin for begin, end in layout.spans.values()) + IDS.dtype.itemsize
 
 
 def aligned(slots: int) -> int:
     return -(-slots // _ALIGNED_ROWS) * _ALIGNED_ROWS
 
 
-def _place(
+def place_of_slots(
     rows: int, dim: int, places: Sequence[_ops.Place], quantities: Sequence[Quantity]
 ) -> _ops.TablePlace:
     """The last of ``places`` is that of the ids."""
@@ -41,15 +41,15 @@ class StoreSlots:
         self.buffers = [
             torch.frombuffer(array, dtype=quantity.dtype)
             for pool, (layout, _) in enumerate(self._pools)
-            for quantity, array in zip([*layout.quantities, _IDS], store.arrays(pool), strict=False)
+            for quantity, array in zip([*layout.quantities, IDS], store.arrays(pool), strict=False)
         ]
 
     def places(self, first_buffer: int) -> list[_ops.TablePlace]:
         result = []
         for layout, rows in self._pools:
-            widths = [q.width(TableSpec(rows, layout.dim)) for q in [*layout.quantities, _IDS]]
+            widths = [q.width(TableSpec(rows, layout.dim)) for q in [*layout.quantities, IDS]]
             places = [_ops.Place(first_buffer + i, 0, width) for i, width in enumerate(widths)]
-            result.append(_place(rows, layout.dim, places, layout.quantities))
+            result.append(place_of_slots(rows, layout.dim, places, layout.quantities))
             first_buffer += len(places)
         return result
 
@@ -67,7 +67,7 @@ class CacheSlots:
         self, layouts: Sequence[RowLayout], counts: Sequence[int], device: torch.device
     ) -> None:
         self._layouts, self._counts = layouts, counts
-        self._quantities = quantities = [*layouts[0].quantities, _IDS]
+        self._quantities = quantities = [*layouts[0].quantities, IDS]
         self._pools = pools = [
             TableSpec(aligned(count), layout.dim)
             for count, layout in zip(counts, layouts, strict=True)
@@ -96,7 +96,7 @@ class CacheSlots:
         """Each pool as a table, if ``buffers`` follow so many others."""
         names = [""] * first_buffer + buffer_names(self._quantities, self._pools)
         return [
-            _place(rows, dim, places, self._quantities)
+            place_of_slots(rows, dim, places, self._quantities)
             for rows, dim, places, _ in _ops.places_in_flat_buffers(
                 self._pools, self._quantities, names
             )

@@ -82,7 +82,7 @@ class StoredStorage(Storage):
         require_real_tensors(tensors[STEP])
         return self.cache.lease([], layout, pins, writes, self)
 
-    def prefetch(self, batch: _ops.Batch) -> None:
+    def prefetch(self, layout: _ops.TableLayout, batch: _ops.Batch, forward_stream: Any) -> None:
         self.cache.prefetch(batch)
 
     def skip_to(self, step: int, frozen: Collection[int]) -> None:

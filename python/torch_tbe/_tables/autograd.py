@@ -37,7 +37,8 @@ class FusedLookup(torch.autograd.Function):
         lookup, updater, batch, feature_requires_grad = call
         ctx.save_for_backward(batch.indices, batch.offsets, sample_weights, feature_requires_grad)
         updates = ctx.needs_input_grad[2] and not lookup.is_for_step
-        if updates and lookup.lease is None and _ops.runs_cuda_source(lookup.step):
+        is_in_place = lookup.lease is None and lookup.device_lease is None
+        if updates and is_in_place and _ops.runs_cuda_source(lookup.step):
             output, rate, ctx.grouping = lookup.pool_and_group(batch)
         else:
             rate, ctx.grouping = lookup.remember_learning_rate(), None  # type: ignore[assignment]

@@ -42,6 +42,10 @@ class OutputGradient(NamedTuple):
     def of_sample_weights(self, feature_requires_grad: Tensor | None = None) -> Tensor:
         lookup, batch = self.lookup, self.batch
         assert batch.sample_weights is not None
+        if lookup.device_lease is not None:
+            with lookup.in_device_slots(batch, updates=False) as on_device:
+                gradient = OutputGradient(*on_device, self.values)
+                return gradient.of_sample_weights(feature_requires_grad)
         if lookup.lease is None:
             result = self._multiply_with_rows(batch, feature_requires_grad)
         else:

@@ -1,5 +1,7 @@
 """The tables and options that a forward call used, kept for its backward."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -10,9 +12,11 @@ from .._config.enums import BoundsCheckMode, WeightDecayMode
 from .._config.optimizer import RuleArguments
 from .._ops import Batch, TableLayout
 from .._storage.cache import CacheLease
+from .._storage.device_cache import DeviceLease, Rows
 from .._torch_internals import profiler_label
 
 _DECOUPLE_GLOBAL = WeightDecayMode.DECOUPLE_GLOBAL.value
+_IGNORE = BoundsCheckMode.IGNORE.value
 _RAISE = BoundsCheckMode.RAISE.value
 
 
@@ -21,7 +25,7 @@ class Lookup(NamedTuple):
 
     buffers: list[Tensor]
     layout: TableLayout
-    lease: CacheLease | None  # Set only when a table is cached.
+    lease: CacheLease | None  # Set only when the host picks the slots of a cache.
     output_dtype: torch.dtype
     bounds_check_mode: int
     bounds_check_warning: Tensor | None
@@ -33,12 +37,35 @@ class Lookup(NamedTuple):
     refusal: str  # Why its backward must not update the tables; empty if it may.
     non_finite_rows: Tensor | None = None  # Set only if the update is to skip such rows.
     is_for_step: bool = False  # Whether its gradient waits for the optimizer's step.
+    device_lease: DeviceLease | None = None  # Set only when the device picks them.
 
     def pool(self, batch: Batch) -> Tensor:
-        if self.lease is None:
+        if self.lease is None and self.device_lease is None:
             return self._pool(batch, self.bounds_check_mode)
         mode, counter = self.bounds_check_mode, self.bounds_check_warning
-        return self.lease.look_up(batch, mode, counter, self._pool)
+        if self.lease is not None:
+            return self.lease.look_up(batch, mode, counter, self._pool)
+        assert self.device_lease is not None
+        cache, rows = self.device_lease.cache, Rows(self.buffers, self.layout, batch)
+        with cache.look_up(self.device_lease, rows, mode, counter) as in_slots:
+            return self._of(in_slots).pool(in_slots.batch)
+
+    @contextmanager
+    def in_device_slots(self, batch: Batch, updates: bool) -> Iterator[tuple["Lookup", Batch]]:
+        """For a backward: a lookup without a ``device_lease``, and its batch."""
+        assert self.device_lease is not None
+        cache, rows = self.device_lease.cache, Rows(self.buffers, self.layout, batch)
+        with cache.go_back(self.device_lease, rows, updates, self.raises_late()) as in_slots:
+            yield (
+                self._of(in_slots)._replace(bounds_check_mode=self.bounds_check_mode),
+                in_slots.batch,
+            )
+
+    def _of(self, in_slots: Rows) -> "Lookup":
+        buffers, layout, _ = in_slots
+        return self._replace(
+            buffers=buffers, layout=layout, device_lease=None, bounds_check_mode=_IGNORE
+        )
 
     def _pool(self, batch: Batch, bounds_check_mode: int) -> Tensor:
         return _ops.lookup(

@@ -24,6 +24,7 @@ from .._config.quantity import PREV_ITER, Quantity
 from .._interrupts import uninterrupted
 from .._ops import Batch, TableLayout
 from .._storage.clock import LEARNING_RATE, SEED, STEP, Clock
+from .._storage.device_cache import DeviceLease
 from .._storage.protocol import ArrayStorage, Storage
 from .._torch_internals import is_exporting, never_compile, uncompiled
 from . import parameters as roles
@@ -143,6 +144,9 @@ class TableSet:
         options, pins, is_for_step = self.options, is_training and has_backward, self._is_for_step
         writes = pins and updates and not is_for_step
         rows, layout, lease = self.storage.lease(tables, self.layout, pins, writes)
+        device_lease = None
+        if lease is not None and isinstance(lease, DeviceLease):
+            lease, device_lease = None, lease
         return Lookup(
             rows,
             layout,
@@ -158,6 +162,7 @@ class TableSet:
             "" if is_for_step else why_no_update(is_training),
             buffers[NON_FINITE_ROWS] if options.skip_non_finite else None,
             is_for_step,
+            device_lease,
         )
 
     def begin_update(self) -> Lookup:
@@ -217,7 +222,7 @@ class TableSet:
         return self.look_up(self.clock.tensors.buffers, parameters, *rest)
 
     def can_look_up_in_graph(self) -> bool:
-        """The host picks a cache's slots, and a sparse gradient cannot leave a compiled graph."""
+        """A cache keeps state on the host, and a sparse gradient cannot leave a compiled graph."""
         has_no_gradient = self.is_fused or not torch.is_grad_enabled() or is_exporting()
         return has_no_gradient and not self.storage.has_cache
 

@@ -125,8 +125,10 @@ class Updater:
     def defer_update(self, gradient: OutputGradient) -> None:
         # Under functional_call, the lookups of one module may read different buffers.
         lookup = gradient.lookup
-        rows = lookup.buffers[0] if lookup.lease is None else lookup.lease.cache
-        self.defer(gradient, id(rows), self.update if self.pending is None else self.leave_pending)
+        key: Hashable = id(lookup.buffers[0] if lookup.lease is None else lookup.lease.cache)
+        if lookup.device_lease is not None:  # Each such lookup has views of its own.
+            key = tuple(map(Tensor.data_ptr, lookup.buffers))
+        self.defer(gradient, key, self.update if self.pending is None else self.leave_pending)
 
     def defer(
         self, gradient: OutputGradient, key: Hashable, use: Callable[[list[OutputGradient]], None]
@@ -215,6 +217,10 @@ class Updater:
     def _apply(self, gradient: OutputGradient) -> None:
         lookup, batch, values, grouping = gradient
         if (layout := self.still_trainable(lookup.layout)) is None:
+            return
+        if lookup.device_lease is not None:
+            with lookup.in_device_slots(batch, updates=True) as in_slots:
+                self._apply(OutputGradient(*in_slots, values))
             return
         _ops.update(
             lookup.buffers,

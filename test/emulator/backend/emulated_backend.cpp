@@ -57,6 +57,30 @@ void run(Runtime& runtime, Call&& call) {
   finish(main_stream());
 }
 
+class EmulatedCacheCalls final : public DeviceCacheCalls {
+ public:
+  void acquire(const DeviceCache& cache, const Batch& batch, const BoundsCheck& check,
+               const BatchInSlots& result, Runtime& runtime) const override {
+    poison(result.indices, batch.ids.indices.size * sizeof(int64_t));
+    poison(result.offsets, batch.ids.offsets.size * sizeof(int64_t));
+    run(runtime, [&](Runtime& emulated) { calls_.acquire(cache, batch, check, result, emulated); });
+  }
+
+  std::unique_ptr<StartedWork> prefetch(const DeviceCache& cache, const Batch& batch,
+                                        Runtime& runtime) const override {
+    std::unique_ptr<StartedWork> work;
+    run(runtime, [&](Runtime& emulated) { work = calls_.prefetch(cache, batch, emulated); });
+    return work;
+  }
+
+  void flush(const DeviceCache& cache, Runtime& runtime) const override {
+    run(runtime, [&](Runtime& emulated) { calls_.flush(cache, emulated); });
+  }
+
+ private:
+  const DeviceCacheCalls& calls_ = *cuda::backend().device_cache();
+};
+
 class EmulatedBackend final : public Backend {
  public:
   void lookup(const Batch& batch, const ReadOptions& read, const BoundsCheck& check,
@@ -163,8 +187,15 @@ class EmulatedBackend final : public Backend {
     run(runtime, [&](Runtime& emulated) { cuda::backend().apply_decay(pending, emulated); });
   }
 
-  void copy_slots(const SlotCopy& copy, Runtime& runtime) const override {
-    run(runtime, [&](Runtime& emulated) { cuda::backend().copy_slots(copy, emulated); });
+  SlotCopy::Finish copy_slots(const SlotCopy& copy, Runtime& runtime) const override {
+    SlotCopy::Finish finish;
+    run(runtime, [&](Runtime& emulated) { finish = cuda::backend().copy_slots(copy, emulated); });
+    return finish;
+  }
+
+  [[nodiscard]] const DeviceCacheCalls* device_cache() const override {
+    static const EmulatedCacheCalls calls;
+    return &calls;
   }
 
   void raise_late_error(const void* weights, Runtime& runtime) const override {

@@ -125,6 +125,12 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const std::scoped_lock lock(emulator::device().mutex);
+  const bool is_pending = event->stream != nullptr && event->stream->started < event->position;
+  return is_pending ? cudaErrorNotReady : cudaSuccess;
+}
+
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   const std::scoped_lock lock(emulator::device().mutex);
   ++emulator::device().counters.stream_synchronizations;

@@ -31,6 +31,7 @@ def single_ids(ids):
     return batch_of([[id] for id in ids])
 
 
+@pytest.mark.kernels
 @either
 def test_rows_awaiting_a_backward_survive_other_batches(make):
     modules = make(cache_sets=1), make_twin()
@@ -42,6 +43,7 @@ def test_rows_awaiting_a_backward_survive_other_batches(make):
     assert_same_contents(*modules)
 
 
+@pytest.mark.kernels
 @either
 def test_rows_are_pinned_until_the_backward_or_the_outputs_end(make):
     module, batch = make(tables=[(100, 4)]), single_ids([3, 5, 3])
@@ -153,6 +155,7 @@ def test_past_the_overflow_the_error_names_a_size_that_is_enough():
     assert look_up(make_stored(cache_bytes=enough, **options), batch).shape == (1, 8192)
 
 
+@pytest.mark.kernels
 @either
 def test_the_counters(make):
     module = make(tables=[(100, 4)], cache_sets=1)
@@ -207,13 +210,14 @@ def test_a_prefetch_is_only_a_hint(make):
 
 @either
 def test_a_prefetched_batch_misses_nothing_more_and_is_released(make):
-    module, batch = make(tables=[(100, 4)]), single_ids(range(50))
+    module, batch = make(tables=[(100, 4)], cache_sets=2), single_ids(range(50))
     module.prefetch(batch.indices.to(DEVICE), batch.offsets.to(DEVICE))
     assert (module.cache_stats().misses, module.cache_stats().pinned_rows) == (50, 50)
     run_step(module, batch)
     assert (module.cache_stats().misses, module.cache_stats().pinned_rows) == (50, 0)
 
 
+@pytest.mark.kernels
 @either
 @pytest.mark.parametrize("offsets", [[0, 2, 4, 6], [1, 5, 3, 9]], ids=["good", "bad offsets"])
 def test_bad_input_is_repaired_and_reported_as_in_memory(make, offsets):
@@ -222,8 +226,7 @@ def test_bad_input_is_repaired_and_reported_as_in_memory(make, offsets):
 
     def repair_and_report(module):
         run_step(module, batch, fixed_gradient)
-        with torch.no_grad():  # on CUDA, the warning comes at a later lookup
-            module(**random_batch(ROWS).arguments(DEVICE))
+        module(**random_batch(ROWS).arguments(DEVICE))  # on CUDA, the warning comes only now
 
     warns = {"bounds_check_mode": BoundsCheckMode.WARNING}
     modules, texts = (make(**warns), make_twin(**warns)), []
@@ -256,10 +259,13 @@ def test_a_refused_batch_changes_nothing(make, change, message):
     with pytest.raises(OP_ERRORS, match=message):
         look_up(module, batch)
     module.flush()
-    assert module.cache_stats().rows_written == 0
+    # A GPU's cache has taken the rows for an update before the lookup sees the weights.
+    is_marked = make is make_cached and DEVICE.type == "cuda" and "per_sample_weights" in change
+    assert module.cache_stats().rows_written == (3 if is_marked else 0)
     assert_same_bits(contents(module), before)
 
 
+@pytest.mark.kernels
 @either
 def test_empty_batches_and_tables(make):
     tables = [(0, 4), (5, 3)]
@@ -348,6 +354,7 @@ def test_reset_parameters_forgets_cached_rows():
     assert not look_up(module, random_batch(ROWS, batch_size=100)).any()
 
 
+@pytest.mark.host
 def test_a_replaced_buffer_that_does_not_fit_is_refused():
     module = train(make_cached(), range(3), ROWS)
     module.weights_uvm = torch.zeros(3)

@@ -25,7 +25,7 @@ _DISK_FACTOR = 3
 _KEY_BYTES = 24
 _WRITE_BUFFER_BYTES = 128 << 20
 _DISK_INDEX_RATIO = 64  # bytes of rows for each byte of RocksDB's index
-_FILTER_BYTES = 2
+_FILTER_BYTES = 3
 _HASH_ENTRY_BYTES = 64
 
 
