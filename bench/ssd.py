@@ -1,11 +1,13 @@
 """What stored tables cost: with every row cached, when reads dominate, and far beyond memory."""
 
 import argparse
+import contextlib
 import os
 import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -109,6 +111,35 @@ def _drop_from_page_cache(directory: str) -> None:
             continue
 
 
+def _bytes_on_disk(directory: str) -> int:
+    """A file with several hard links counts once."""
+    blocks = {}
+    for folder, _, names in os.walk(directory):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # merged meanwhile
+                status = Path(folder, name).stat()
+                blocks[status.st_ino] = status.st_blocks
+    return 512 * sum(blocks.values())
+
+
+@contextlib.contextmanager
+def _watching_the_disk(directory: str, seconds: float) -> Iterator[list[int]]:
+    """Gives a list, to which a thread adds the directory's size every so many seconds."""
+    sizes, done = [0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(seconds):
+            sizes.append(_bytes_on_disk(directory))
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield sizes
+    finally:
+        done.set()
+        thread.join()
+
+
 def prefetch(arguments: argparse.Namespace) -> Iterator[Row]:
     steps, rows = 10, 128 * BAGS
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
@@ -157,28 +188,52 @@ def large(arguments: argparse.Namespace) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
         module = _on_disk(directory, 256 << 20, arguments.device)
         start = time.perf_counter()
-        _train(module, batches(), True)
-        module.flush()
+        with _watching_the_disk(directory, 0.25) as sizes:
+            _train(module, batches(), True)
+            module.flush()
         seconds, stats = time.perf_counter() - start, module.cache_stats()
         rows = sum(len(ids) for view in module.split_embedding_weights() for ids in view.ids())
         module.close()
-        on_disk = sum(path.stat().st_size for path in Path(directory).rglob("*"))
+        on_disk = _bytes_on_disk(directory)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     yield "rows trained", f"{rows:,}, {rows * ROW_BYTES / GB:.2f} GB; {on_disk / GB:.2f} GB on disk"
+    yield "peak on disk", f"{max(*sizes, on_disk) / GB:.2f} GB"
     yield "peak resident memory, torch included", f"{peak / GB:.2f} GB"
     yield "rows looked up and trained per second", f"{stats.lookups / seconds:,.0f}"
     yield "hit rate", f"{stats.hit_rate:.1%}"
     yield "rows read; rows written", f"{stats.rows_read:,}; {stats.rows_written:,}"
 
 
-CHECKS = {check.__name__: check for check in [cached, prefetch, large]}
+def rewrite(arguments: argparse.Namespace) -> Iterator[Row]:
+    """The same rows are trained six times over, each time in another order."""
+    ids_per_table = 8 * BAGS
+    for gigabytes in (0.3, 1.6):
+        steps = round(min(gigabytes, arguments.gigabytes) * GB / ROW_BYTES / TABLES / ids_per_table)
+        size = steps * ids_per_table * TABLES * ROW_BYTES
+        for passes_per_flush, flushes in ((6, "at the end"), (2, "every second pass")):
+            with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
+                module = _on_disk(directory, 64 << 20, arguments.device)
+                start = time.perf_counter()
+                with _watching_the_disk(directory, 0.02) as sizes:
+                    for done in range(1, 7):
+                        order = torch.randperm(steps * ids_per_table).chunk(steps)
+                        _train(module, (_hashed(some.repeat(TABLES)) for some in order), True)
+                        if done % passes_per_flush == 0:
+                            module.flush()
+                speed = module.cache_stats().lookups / (time.perf_counter() - start)
+                module.close()
+            name = f"peak on disk / rows, {size / GB:.2f} GB of rows, flush {flushes}"
+            yield name, f"{max(sizes) / size:.2f}, at {speed:,.0f} rows per second"
+
+
+CHECKS = {check.__name__: check for check in [cached, prefetch, large, rewrite]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", choices=CHECKS, help="by default all, each in its own process")
     parser.add_argument("--directory", default="build", help="on the disk to measure")
-    parser.add_argument("--gigabytes", type=float, default=8, help="of rows, for the large check")
+    parser.add_argument("--gigabytes", type=float, default=8, help="of rows, at most")
     devices.add_flag(parser)
     arguments = parser.parse_args()
     torch.manual_seed(0)

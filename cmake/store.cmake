@@ -14,8 +14,15 @@ if(TBE_ROCKSDB)
   find_library(TBE_ROCKSDB_LIBRARY rocksdb)
 endif()
 if(TBE_ROCKSDB AND TBE_ROCKSDB_INCLUDE_DIR AND TBE_ROCKSDB_LIBRARY)
-  add_library(tbe_rocksdb MODULE src/store/directory.cpp src/store/rocksdb_options.cpp
-    src/store/rocksdb_store.cpp)
+  add_library(tbe_rocksdb MODULE
+    src/store/directory.cpp
+    src/store/rocksdb_buffered.cpp
+    src/store/rocksdb_database.cpp
+    src/store/rocksdb_garbage.cpp
+    src/store/rocksdb_merger.cpp
+    src/store/rocksdb_options.cpp
+    src/store/rocksdb_store.cpp
+    src/store/write_buffer.cpp)
   # The headers of RocksDB 10 need C++20; earlier ones do without.
   set_target_properties(tbe_rocksdb PROPERTIES
     CXX_STANDARD 20 CXX_STANDARD_REQUIRED OFF INSTALL_RPATH_USE_LINK_PATH ON)

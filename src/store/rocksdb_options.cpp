@@ -15,8 +15,8 @@ struct SilentLog final : rocksdb::Logger {
   void Logv(const char* /*format*/, va_list /*arguments*/) override {}
 };
 
-// RocksDB takes most failed writes for the end of the database. But the rows are still in its write
-// buffer, so the store can call Resume() once its user has made room.
+// RocksDB takes most failed writes for the end of the database. But the store still has the rows,
+// and can call Resume() once its user has made room.
 struct ResumableErrors final : rocksdb::EventListener {
   void OnBackgroundError(rocksdb::BackgroundErrorReason /*reason*/,
                          rocksdb::Status* error) override {
@@ -41,21 +41,13 @@ rocksdb::Options tuned_options() {
   rocksdb::Options options;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
   options.compression = rocksdb::kNoCompression;
-  // Levels would rewrite a row with a random key some tens of times.
-  options.compaction_style = rocksdb::kCompactionStyleUniversal;
-  options.compaction_options_universal.max_size_amplification_percent = 100;
-  options.compaction_options_universal.min_merge_width = 4;
-  options.compaction_options_universal.size_ratio = 20;
-  options.level0_file_num_compaction_trigger = 8;
-  options.level0_slowdown_writes_trigger = 32;
-  options.level0_stop_writes_trigger = 48;
-  options.target_file_size_base = uint64_t{1} << 30;
-  options.compaction_readahead_size = size_t{2} << 20;
-  options.write_buffer_size = size_t{64} << 20;
-  options.max_write_buffer_number = 2;
-  options.memtable_whole_key_filtering = true;
-  options.memtable_prefix_bloom_size_ratio = 0.02;
-  options.max_background_jobs = 4;
+  options.disable_auto_compactions = true;
+  options.num_levels = kLevels;
+  options.level_compaction_dynamic_level_bytes = false;
+  options.max_compaction_bytes = uint64_t{1} << 60;
+  options.compaction_readahead_size = size_t{256} << 10;  // for each of up to 40 runs
+  options.bytes_per_sync = size_t{1} << 20;  // the disk works while a file is being made
+  options.allow_fallocate = false;           // it would reserve room for a merge's garbage too
   options.max_manifest_file_size = size_t{1} << 20;  // every flush copies it
   options.avoid_flush_during_shutdown = true;
   options.info_log = std::make_shared<SilentLog>();
@@ -67,10 +59,10 @@ rocksdb::Options tuned_options() {
   return options;
 }
 
-rocksdb::WriteOptions unlogged() {
-  rocksdb::WriteOptions options;
-  options.disableWAL = true;
-  options.memtable_insert_hint_per_batch = true;
+rocksdb::IngestExternalFileOptions ingestion_options() {
+  rocksdb::IngestExternalFileOptions options;
+  options.move_files = true;
+  options.write_global_seqno = false;
   return options;
 }
 

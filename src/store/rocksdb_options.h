@@ -5,10 +5,12 @@
 
 namespace tbe::store {
 
+// A new run goes to the level above the last one. Those that find none free go to level 0.
+constexpr int kLevels = 32;
+
 // For point reads and writes of random keys, whose values do not compress.
 rocksdb::Options tuned_options();
 
-// A store needs no log, since a crash goes back to its last flush.
-rocksdb::WriteOptions unlogged();
+rocksdb::IngestExternalFileOptions ingestion_options();
 
 }  // namespace tbe::store

@@ -1,74 +1,17 @@
 // Rows in RocksDB, in a Directory. This is the entry point of libtbe_rocksdb.
 #include <pthread.h>
-#include <rocksdb/db.h>
-#include <rocksdb/utilities/checkpoint.h>
-#include <rocksdb/version.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <array>
 #include <cstdio>
 #include <cstdlib>
-#include <future>
-#include <numeric>
 #include <optional>
 
 #include "core/errors.h"
 #include "store/directory.h"
-#include "store/rocksdb_options.h"
+#include "store/rocksdb_buffered.h"
 
 namespace tbe::store {
 namespace {
-
-// What DB::Open fills in.
-#if ROCKSDB_MAJOR >= 10
-using OpenedDb = std::unique_ptr<rocksdb::DB>;
-rocksdb::DB* release(OpenedDb& db) { return db.release(); }
-#else
-using OpenedDb = rocksdb::DB*;
-rocksdb::DB* release(OpenedDb db) { return db; }
-#endif
-
-// Several reads in flight keep an SSD busy, however few cores there are.
-constexpr size_t kMaxReaders = 8;
-constexpr size_t kMinRowsPerReader = 1024;
-constexpr size_t kRowsPerMultiGet = 256;
-constexpr size_t kWriteBatchBytes = size_t{4} << 20;
-
-// Sorts after all rows.
-constexpr std::string_view kCommitKey = "\xff commit";
-
-// The table and the id, big-endian, so that a table's rows lie together and in order.
-class Key {
- public:
-  Key() = default;
-
-  Key(uint32_t table, uint64_t id) {
-    for (int byte = 0; byte < 4; ++byte) bytes_[3 - byte] = static_cast<char>(table >> (8 * byte));
-    for (int byte = 0; byte < 8; ++byte) bytes_[11 - byte] = static_cast<char>(id >> (8 * byte));
-  }
-
-  [[nodiscard]] rocksdb::Slice slice() const { return {bytes_.data(), bytes_.size()}; }
-
-  static uint64_t id_in(const rocksdb::Slice& key) {
-    uint64_t id = 0;
-    for (size_t byte = 4; byte < key.size(); ++byte) id = id << 8 | static_cast<uint8_t>(key[byte]);
-    return id;
-  }
-
- private:
-  std::array<char, 12> bytes_ = {};
-};
-
-// Sorted keys go into the write buffer several times as fast, and share reads of a block.
-std::vector<size_t> sorted_order(const Keys& keys) {
-  std::vector<size_t> order(keys.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](size_t a, size_t b) {
-    return std::tie(keys.tables[a], keys.ids[a], a) < std::tie(keys.tables[b], keys.ids[b], b);
-  });
-  return order;
-}
 
 // RocksDB's threads are shared by all databases of a process, and a forked child has none of them.
 // Its destructors would crash the child as they join those threads, so the child exits before them.
@@ -103,52 +46,18 @@ class RocksDbStore final : public Store {
   RocksDbStore& operator=(const RocksDbStore&) = delete;
   ~RocksDbStore() override { close(); }
 
-  std::vector<uint8_t> read(Rows& rows) override {
-    db();  // before the threads start, since it may open the database
-    const std::vector<size_t> order = sorted_order(rows.keys());
-    std::vector<uint8_t> found(rows.size());
-    const size_t readers = std::clamp<size_t>(rows.size() / kMinRowsPerReader, 1, kMaxReaders);
-    const auto read_share = [&](size_t share) {
-      const size_t end = rows.size() * (share + 1) / readers;
-      for (size_t i = rows.size() * share / readers; i < end; i += kRowsPerMultiGet) {
-        read_some(&order[i], lesser(kRowsPerMultiGet, end - i), rows, found);
-      }
-    };
-    std::vector<std::future<void>> others;
-    for (size_t share = 1; share < readers; ++share)
-      others.push_back(std::async(read_share, share));
-    read_share(0);
-    for (auto& other : others) other.get();
-    return found;
-  }
+  std::vector<uint8_t> read(Rows& rows) override { return db().read(rows); }
 
   void write(const Rows& rows) override {
-    change(rows.keys(), [&](rocksdb::WriteBatch& batch, const Key& key, size_t i) {
-      return batch.Put(key.slice(), rocksdb::Slice(rows.row(i), rows.row_bytes()));
-    });
+    if (rows.size() > 0) writable_db().write(rows);
   }
 
   void erase(const Keys& keys) override {
-    change(keys, [](rocksdb::WriteBatch& batch, const Key& key, size_t /*i*/) {
-      return batch.Delete(key.slice());
-    });
+    if (keys.size() > 0) writable_db().erase(keys);
   }
 
   std::vector<int64_t> list(int32_t table, uint64_t& cursor, size_t limit) override {
-    const Key end(table + 1, 0);
-    const rocksdb::Slice bound = end.slice();
-    rocksdb::ReadOptions options;
-    options.iterate_upper_bound = &bound;
-    const std::unique_ptr<rocksdb::Iterator> at(db().NewIterator(options));
-    const int64_t horizon = horizons_->of(table);
-    std::vector<int64_t> ids;
-    for (at->Seek(Key(table, cursor).slice()); at->Valid() && ids.size() < limit; at->Next()) {
-      if (is_gone(at->value().data(), at->value().size(), horizon)) continue;
-      ids.push_back(static_cast<int64_t>(Key::id_in(at->key())));
-    }
-    check(at->status(), "read");
-    if (!ids.empty()) cursor = static_cast<uint64_t>(ids.back()) + 1;
-    return ids;
+    return db().list(table, cursor, limit);
   }
 
   void copy_rows_from(Store& source, const std::vector<size_t>& row_bytes) override {
@@ -173,7 +82,6 @@ class RocksDbStore final : public Store {
     std::swap(has_second_work_, other.has_second_work_);
     std::swap(is_working_, other.is_working_);
     std::swap(has_changes_, other.has_changes_);
-    std::swap(has_failed_, other.has_failed_);
   }
 
   void close() override {
@@ -186,14 +94,9 @@ class RocksDbStore final : public Store {
   }
 
   uint64_t commit(const std::string& metadata) override {
-    rocksdb::DB& db = writable_db();
+    BufferedDatabase& db = writable_db();
     const uint64_t number = directory_->next_flush();
-    check_write(db.Put(unlogged(), kCommitKey, commit_label(number) + metadata));
-    check_write(db.Flush({}));
-    rocksdb::Checkpoint* checkpoint = nullptr;
-    check(rocksdb::Checkpoint::Create(&db, &checkpoint), "flush");
-    check_write(std::unique_ptr<rocksdb::Checkpoint>(checkpoint)
-                    ->CreateCheckpoint(directory_->flush(number)));
+    db.save(commit_label(number) + metadata, directory_->flush(number));
     directory_->add_next_flush();
     has_changes_ = false;
     return commit_ = number;
@@ -204,19 +107,17 @@ class RocksDbStore final : public Store {
   [[nodiscard]] std::vector<uint64_t> commits() const override { return directory().flushes(); }
 
   std::string go_to(uint64_t commit) override {
-    OpenedDb db = nullptr;
-    check(rocksdb::DB::OpenForReadOnly(tuned_options(), directory().flush(commit), &db), "open");
-    db_.reset(release(db));
+    open(directory().flush(commit), Database::Mode::kRead);
     commit_ = commit;
-    is_working_ = has_changes_ = has_failed_ = false;
+    is_working_ = has_changes_ = false;
 
     // RocksDB takes a list of files that was cut short for an earlier state.
-    std::string record;
-    const rocksdb::Status status = db_->Get({}, kCommitKey, &record);
-    if (!status.IsNotFound()) check(status, "read");
+    const Database& database = db_->database();
+    const std::string record = database.record();
     const std::string label = commit_label(commit);
-    if (!rocksdb::Slice(record).starts_with(label)) damaged("its last flush is incomplete");
-    if (access_ == Access::kReadOnly) check(db_->VerifyChecksum(), "read");
+    if (!rocksdb::Slice(record).starts_with(label))
+      database.damaged("its last flush is incomplete");
+    if (access_ == Access::kReadOnly) database.verify_checksums();
     return record.substr(label.size());
   }
 
@@ -230,37 +131,21 @@ class RocksDbStore final : public Store {
  private:
   static std::string commit_label(uint64_t number) { return concatenate(number, "\n"); }
 
-  void check(const rocksdb::Status& status, const char* action) const {
-    if (status.ok()) return;
-    throw StoreError(
-        concatenate("cannot ", action, " the store in ", path_, ": ", status.ToString()));
-  }
-
-  [[noreturn]] void damaged(const std::string& how) const {
-    throw StoreError(concatenate("the store in ", path_, " is damaged: ", how));
-  }
-
-  void check_write(const rocksdb::Status& status) {
-    has_failed_ = !status.ok();
-    check(status, "write");
-  }
-
   Directory& directory() const {  // NOLINT(modernize-use-nodiscard): it is also called to throw
     if (!directory_) throw StoreError(concatenate("the store in ", path_, " is closed"));
     return *directory_;
   }
 
-  rocksdb::DB& db() {
+  BufferedDatabase& db() {
     if (db_) return *db_;
     require(is_draft_ || commits().empty(), "the store in ", path_, " must first go to a commit");
     start_working(std::nullopt);
     return *db_;
   }
 
-  rocksdb::DB& writable_db() {
+  BufferedDatabase& writable_db() {
     db();
     if (!is_working_) start_working(directory().flush(commit_));
-    if (has_failed_) check_write(db_->Resume());
     has_changes_ = true;
     return *db_;
   }
@@ -273,60 +158,23 @@ class RocksDbStore final : public Store {
     } else {
       std::filesystem::remove_all(work);
     }
-    rocksdb::Options options = tuned_options();
-    options.create_if_missing = !flush;
-    OpenedDb db = nullptr;
-    check(rocksdb::DB::Open(options, work, &db), "open");
-    db_.reset(release(db));
+    open(work, flush ? Database::Mode::kWrite : Database::Mode::kCreate);
     is_working_ = has_changes_ = true;
   }
 
-  void read_some(const size_t* order, size_t count, Rows& rows, std::vector<uint8_t>& found) {
-    std::array<Key, kRowsPerMultiGet> keys;
-    std::array<rocksdb::Slice, kRowsPerMultiGet> slices;
-    for (size_t i = 0; i < count; ++i) {
-      keys[i] = Key(rows.keys().tables[order[i]], rows.keys().ids[order[i]]);
-      slices[i] = keys[i].slice();
-    }
-    std::vector<rocksdb::PinnableSlice> values(count);
-    std::vector<rocksdb::Status> statuses(count);
-    db().MultiGet({}, db().DefaultColumnFamily(), count, slices.data(), values.data(),
-                  statuses.data(), true);
-    for (size_t i = 0; i < count; ++i) {
-      if (statuses[i].IsNotFound()) continue;
-      check(statuses[i], "read");
-      if (values[i].size() != rows.row_bytes()) {
-        damaged(concatenate("a row has ", values[i].size(), " bytes, not ", rows.row_bytes()));
-      }
-      std::memcpy(rows.row(order[i]), values[i].data(), rows.row_bytes());
-      found[order[i]] = 1;
-    }
-  }
-
-  template <class Add>
-  void change(const Keys& keys, Add&& add) {
-    rocksdb::WriteBatch batch;
-    const auto send = [&] {
-      if (batch.Count() > 0) check_write(writable_db().Write(unlogged(), &batch));
-      batch.Clear();
-    };
-    for (const size_t i : sorted_order(keys)) {
-      check(add(batch, Key(keys.tables[i], keys.ids[i]), i), "write");
-      if (batch.GetDataSize() >= kWriteBatchBytes) send();
-    }
-    send();
+  void open(const std::filesystem::path& folder, Database::Mode mode) {
+    db_ = std::make_unique<BufferedDatabase>(path_, folder, mode, horizons_);
   }
 
   std::string path_;
   Access access_;
   std::shared_ptr<Directory> directory_;  // shared with a draft
-  std::unique_ptr<rocksdb::DB> db_;
+  std::unique_ptr<BufferedDatabase> db_;
   uint64_t commit_ = 0;  // the one that it last made or went to
   bool is_draft_ = false;
   bool has_second_work_ = false;
   bool is_working_ = false;
   bool has_changes_ = false;
-  bool has_failed_ = false;
 };
 
 }  // namespace
