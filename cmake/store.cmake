@@ -19,6 +19,7 @@ if(TBE_ROCKSDB AND TBE_ROCKSDB_INCLUDE_DIR AND TBE_ROCKSDB_LIBRARY)
     src/store/rocksdb_buffered.cpp
     src/store/rocksdb_database.cpp
     src/store/rocksdb_garbage.cpp
+    src/store/rocksdb_key_filter.cpp
     src/store/rocksdb_merger.cpp
     src/store/rocksdb_options.cpp
     src/store/rocksdb_store.cpp

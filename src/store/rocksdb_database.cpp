@@ -12,6 +12,7 @@
 #include "core/errors.h"
 #include "host/prefetch.h"
 #include "store/rocksdb_garbage.h"
+#include "store/rocksdb_key_filter.h"
 #include "store/rocksdb_options.h"
 
 namespace tbe::store {
@@ -109,7 +110,8 @@ Database::Database(std::string store_path, const fs::path& folder, Mode mode,
   options_.create_if_missing = mode == Mode::kCreate;
   options_.compaction_filter_factory = make_gone_row_filter(horizons);
   partition_options_ = options_;
-  partition_options_.table_properties_collector_factories.push_back(make_sampler());
+  partition_options_.table_properties_collector_factories = {make_sampler(),
+                                                             make_key_filter_builder()};
 
   std::vector<std::string> names;
   if (mode != Mode::kCreate) {
@@ -166,6 +168,7 @@ void Database::read(const std::vector<Wanted>& wanted, Rows& rows,
     for (size_t index = next_share++; index < kPartitions; index = next_share++) {
       std::vector<Wanted>& share = shares[index];
       std::sort(share.begin(), share.end(), [](auto& a, auto& b) { return a.key < b.key; });
+      if (is_split_ && !share.empty()) drop_unknown_keys(index, share);
       for (size_t i = 0; i < share.size(); i += kRowsPerMultiGet) {
         read_some(&share[i], lesser(kRowsPerMultiGet, share.size() - i), rows, found);
       }
@@ -178,7 +181,20 @@ void Database::read(const std::vector<Wanted>& wanted, Rows& rows,
   for (auto& other : others) other.get();
 }
 
-// The keys are sorted, and of one partition.
+// Here and in read_some, the keys are sorted, and of one partition.
+void Database::drop_unknown_keys(size_t partition, std::vector<Wanted>& wanted) const {
+  rocksdb::TablePropertiesCollection files;
+  check(db_->GetPropertiesOfAllTables(family_of(partition), &files), "read");
+  std::vector<RowKey> keys(wanted.size());
+  std::transform(wanted.begin(), wanted.end(), keys.begin(), [](auto& each) { return each.key; });
+  const std::vector<uint8_t> may_exist = may_have_rows(files, keys);
+  size_t kept = 0;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (may_exist[i] != 0) wanted[kept++] = wanted[i];
+  }
+  wanted.resize(kept);
+}
+
 void Database::read_some(const Wanted* wanted, size_t count, Rows& rows,
                          std::vector<uint8_t>& found) const {
   std::array<RowKey::Bytes, kRowsPerMultiGet> keys;
