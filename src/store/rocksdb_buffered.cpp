@@ -6,9 +6,8 @@
 namespace tbe::store {
 namespace {
 
-// With the outgoing buffer, they make the 128 MiB that the manual and the planner count on.
-constexpr size_t kMaxBufferedBytes = size_t{104} << 20;
-constexpr size_t kMaxRunBytes = size_t{24} << 20;
+// The manual and the planner count on 128 MiB, of which the outgoing buffer may take a run's.
+constexpr size_t kMaxBufferedBytes = (size_t{128} << 20) - kMaxRunBytes;
 
 constexpr size_t kKeysAhead = 8;  // for prefetching
 

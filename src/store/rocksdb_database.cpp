@@ -11,7 +11,6 @@
 
 #include "core/errors.h"
 #include "host/prefetch.h"
-#include "store/rocksdb_garbage.h"
 #include "store/rocksdb_key_filter.h"
 #include "store/rocksdb_options.h"
 
@@ -38,7 +37,7 @@ constexpr uint64_t kSplitRunBytes = uint64_t{256} << 20;
 // Several reads in flight keep an SSD busy, however few cores there are.
 constexpr size_t kMaxReaders = 8;
 constexpr size_t kMinRowsPerReader = 1024;
-constexpr size_t kRowsPerMultiGet = 256;
+constexpr size_t kRowsPerMultiGet = 32;  // their blocks are all held at once
 
 std::string partition_name(size_t partition) { return concatenate("rows-", partition); }
 
@@ -90,8 +89,11 @@ class Database::RunFile {
   void ingest(const std::string& record = "") {
     put(kRecordKey, record);
     check(writer_.Finish());
-    database_.change(
-        [&] { return database_.db_->IngestExternalFile(family_, {path_}, ingestion_options()); });
+    check(database_.db_->IngestExternalFile(family_, {path_}, ingestion_options()));
+#if ROCKSDB_MAJOR < 9
+    // These versions stop deleting files once a write of their list has failed.
+    check(database_.db_->EnableFileDeletions(/*force=*/true));
+#endif
     database_.merger_->wake();
   }
 
@@ -106,13 +108,11 @@ class Database::RunFile {
 
 Database::Database(std::string store_path, const fs::path& folder, Mode mode,
                    std::shared_ptr<const Horizons> horizons)
-    : store_path_(std::move(store_path)), folder_(folder), options_(tuned_options()) {
+    : store_path_(std::move(store_path)),
+      folder_(folder),
+      options_(tuned_options(horizons)),
+      partition_options_(for_partitions(options_)) {
   options_.create_if_missing = mode == Mode::kCreate;
-  options_.compaction_filter_factory = make_gone_row_filter(horizons);
-  partition_options_ = options_;
-  partition_options_.table_properties_collector_factories = {make_sampler(),
-                                                             make_key_filter_builder()};
-
   std::vector<std::string> names;
   if (mode != Mode::kCreate) {
     check(rocksdb::DB::ListColumnFamilies(options_, folder, &names), "open");
@@ -146,13 +146,6 @@ void Database::check(const rocksdb::Status& status, const char* action) const {
 
 void Database::damaged(const std::string& how) const {
   throw StoreError(concatenate("the store in ", store_path_, " is damaged: ", how));
-}
-
-// The first attempt may fail only because a merge has met a disk that is no longer full.
-void Database::change(const std::function<rocksdb::Status()>& attempt) {
-  if (merger_->resume().ok() && attempt().ok()) return;
-  check(merger_->resume(), "write");
-  check(attempt(), "write");
 }
 
 Database::Family* Database::family_of(size_t partition) const {
@@ -273,12 +266,10 @@ void Database::split() {
   if (is_split_) return;
   while (partitions_.size() < kPartitions) {
     Family* family = nullptr;
-    change([&] {
-      if (family != nullptr) return rocksdb::Status();
-      return db_->CreateColumnFamily(partition_options_, partition_name(partitions_.size()),
-                                     &family);
-    });
-    partitions_.emplace_back(family);
+    const rocksdb::Status status =
+        db_->CreateColumnFamily(partition_options_, partition_name(partitions_.size()), &family);
+    if (family != nullptr) partitions_.emplace_back(family);  // it may exist despite an error
+    check(status, "write");
   }
   watch_families();
 
@@ -329,7 +320,7 @@ void Database::save(std::vector<Change> changes, const std::string& record,
   rocksdb::Checkpoint* created = nullptr;
   check(rocksdb::Checkpoint::Create(db_.get(), &created), "flush");
   const std::unique_ptr<rocksdb::Checkpoint> checkpoint(created);
-  change([&] { return checkpoint->CreateCheckpoint(folder); });
+  check(checkpoint->CreateCheckpoint(folder), "write");
 }
 
 }  // namespace tbe::store

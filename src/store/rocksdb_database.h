@@ -67,7 +67,6 @@ class Database {
   using Family = rocksdb::ColumnFamilyHandle;
 
   void check(const rocksdb::Status& status, const char* action) const;
-  void change(const std::function<rocksdb::Status()>& attempt);
   [[nodiscard]] Family* family_of(size_t partition) const;
   void drop_unknown_keys(size_t partition, std::vector<Wanted>& wanted) const;
   void read_some(const Wanted* wanted, size_t count, Rows& rows, std::vector<uint8_t>& found) const;

@@ -13,7 +13,8 @@ namespace {
 
 constexpr const char* kSampleProperty = "tbe.sample";
 constexpr size_t kRowsPerSample = 512;
-constexpr size_t kBytesBesideRow = 26;  // its key, and its part of the index and the filter
+constexpr double kRowsPerEstimate = 1024;  // of all files together; more would only take time
+constexpr size_t kBytesBesideRow = 28;     // its key, and its part of the index and the filters
 
 // As it lies in a file, little-endian.
 struct SampledRow {
@@ -24,10 +25,13 @@ struct SampledRow {
 
   [[nodiscard]] double bytes() const { return static_cast<double>(row_bytes + kBytesBesideRow); }
 
-  // A sample has the rows of lowest rank. A row twice as large is twice as likely to be among them.
-  [[nodiscard]] double rank() const {
-    return static_cast<double>(hash << kPartitionBits >> 11) * 0x1p-53 / bytes();
+  // From 0 to 1. The highest bits of a hash are the same throughout a partition.
+  [[nodiscard]] double lot() const {
+    return static_cast<double>(hash << kPartitionBits >> 11) * 0x1p-53;
   }
+
+  // A sample has the rows of lowest rank. A row twice as large is twice as likely to be among them.
+  [[nodiscard]] double rank() const { return lot() / bytes(); }
 
   bool operator<(const SampledRow& other) const { return rank() < other.rank(); }
 };
@@ -40,14 +44,13 @@ class Sampler final : public rocksdb::TablePropertiesCollector {
     if (type != rocksdb::kEntryPut || key.size() != RowKey::kBytes) return {};
     const RowKey row_key = RowKey::decode(key.data());
     SampledRow row = {row_key.hash(), row_key.table, static_cast<uint32_t>(value.size()), {}};
-    if (rows_.size() == kRowsPerSample) {
-      if (!(row < rows_.top())) return {};
-      rows_.pop();
-    }
+    if (row.lot() >= highest_rank_ * row.bytes()) return {};
+    if (rows_.size() == kRowsPerSample) rows_.pop();
     if (value.size() >= sizeof row.stamp) {
       std::memcpy(row.stamp, value.data() + value.size() - sizeof row.stamp, sizeof row.stamp);
     }
     rows_.push(row);
+    if (rows_.size() == kRowsPerSample) highest_rank_ = rows_.top().rank();
     return {};
   }
 
@@ -67,6 +70,7 @@ class Sampler final : public rocksdb::TablePropertiesCollector {
 
  private:
   std::priority_queue<SampledRow> rows_;
+  double highest_rank_ = 1;  // that a row can have and be taken
 };
 
 struct SamplerFactory final : rocksdb::TablePropertiesCollectorFactory {
@@ -129,6 +133,7 @@ double live_share(const std::vector<const rocksdb::TableProperties*>& files,
   // Every row whose rank is below `limit` is in its file's sample.
   double limit = std::numeric_limits<double>::infinity();
   std::vector<std::vector<SampledRow>> samples;
+  uint64_t bytes = 1;
   uint64_t entries = 0;
   uint64_t deletions = 0;
   for (const rocksdb::TableProperties* file : files) {
@@ -136,7 +141,9 @@ double live_share(const std::vector<const rocksdb::TableProperties*>& files,
     if (sample.size() == kRowsPerSample) limit = std::min(limit, sample.front().rank());
     entries += file->num_entries;
     deletions += file->num_deletions;
+    bytes += file->raw_value_size + file->num_entries * kBytesBesideRow;
   }
+  limit = std::min(limit, kRowsPerEstimate / static_cast<double>(bytes));
 
   double all = 0;
   double live = 0;

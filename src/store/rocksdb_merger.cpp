@@ -7,7 +7,6 @@
 #include <optional>
 
 #include "store/rocksdb_garbage.h"
-#include "store/rocksdb_options.h"
 
 namespace tbe::store {
 namespace {
@@ -20,9 +19,10 @@ struct Limits {
 };
 
 // The last flush keeps its files, the working copy may have replaced them all, and a merge copies
-// one partition of eight. So the disk holds up to 2 * 1.33 + 1/8 times the live bytes.
-constexpr Limits kMergeFrom = {20, 0.27, 1 << 20};
-constexpr Limits kWaitFrom = {40, 0.33, 4 << 20};
+// one partition of eight. So the disk holds up to 2 * 1.31 + 1/8 times the live bytes. That
+// leaves a margin, below three times the rows, for their keys and for the error of the samples.
+constexpr Limits kMergeFrom = {20, 0.26, 1 << 20};
+constexpr Limits kWaitFrom = {40, 0.31, 2 << 20};
 
 constexpr size_t kMinRunsPerMerge = 6;
 constexpr uint64_t kFileBytes = uint64_t{1} << 30;  // a merge takes a thread for each
@@ -111,7 +111,10 @@ struct Overview {
   }
 
   [[nodiscard]] bool is_too_large(const Limits& limits, double for_live_bytes) const {
-    return live_bytes + garbage_bytes > (1 + limits.garbage) * for_live_bytes + limits.spare_bytes;
+    const double garbage = limits.garbage * for_live_bytes;
+    const double for_next_run = std::min<double>(kMaxRunBytes, garbage / 2);
+    const double limit = for_live_bytes + garbage - for_next_run + limits.spare_bytes;
+    return live_bytes + garbage_bytes > limit;
   }
 
   double live_bytes = 0;
@@ -142,7 +145,8 @@ rocksdb::Status merge_newest(rocksdb::DB& db, const Survey& survey, size_t count
   options.compression = rocksdb::kNoCompression;
   options.output_file_size_limit = kFileBytes;
   options.max_subcompactions = std::clamp<uint64_t>(bytes / kFileBytes, 1, kMaxThreadsPerMerge);
-  const int next_level = count < survey.runs.size() ? survey.runs[count].level : kLevels;
+  const int next_level =
+      count < survey.runs.size() ? survey.runs[count].level : db.NumberLevels(survey.family);
   return db.CompactFiles(options, survey.family, files, next_level - 1);
 }
 
@@ -205,11 +209,6 @@ rocksdb::Status Merger::wait_for_room() {
   }
 }
 
-rocksdb::Status Merger::resume() {
-  const std::scoped_lock lock(resuming_);
-  return db_.Resume();
-}
-
 void Merger::work() {
   for (std::unique_lock lock(mutex_);;) {
     has_changed_.wait(lock, [this] { return is_awake_ || is_stopping_; });
@@ -217,8 +216,8 @@ void Merger::work() {
     is_awake_ = false;
     ++rounds_begun_;
     lock.unlock();
-    std::optional<rocksdb::Status> status = resume();
-    if (status->ok()) status = merge_once(db_, Overview(db_, families(), *horizons_));
+    const std::optional<rocksdb::Status> status =
+        merge_once(db_, Overview(db_, families(), *horizons_));
     lock.lock();
     ++rounds_ended_;
     last_status_ = status.value_or(rocksdb::Status());

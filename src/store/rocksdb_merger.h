@@ -16,6 +16,9 @@
 
 namespace tbe::store {
 
+// Of a run that is added.
+constexpr size_t kMaxRunBytes = size_t{24} << 20;
+
 // One thread at a time may call its methods.
 class Merger {
  public:
@@ -46,9 +49,6 @@ class Merger {
   // Returns once another run may be added, or with the error of a merge that was needed for that.
   rocksdb::Status wait_for_room();
 
-  // After a failed write, by any thread, RocksDB refuses all changes until this is called.
-  rocksdb::Status resume();
-
  private:
   std::vector<Family> families();
   void work();
@@ -56,7 +56,6 @@ class Merger {
   rocksdb::DB& db_;
   std::shared_ptr<const Horizons> horizons_;
   double most_live_bytes_ = 0;  // at any call of wait_for_room
-  std::mutex resuming_;
 
   std::mutex mutex_;  // for the rest
   std::condition_variable has_changed_;

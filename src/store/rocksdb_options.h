@@ -3,13 +3,15 @@
 
 #include <rocksdb/options.h>
 
+#include "store/horizons.h"
+
 namespace tbe::store {
 
-// A new run goes to the level above the last one. Those that find none free go to level 0.
-constexpr int kLevels = 32;
-
 // For point reads and writes of random keys, whose values do not compress.
-rocksdb::Options tuned_options();
+rocksdb::Options tuned_options(std::shared_ptr<const Horizons> horizons);
+
+// The same, with what the column family of a partition needs.
+rocksdb::Options for_partitions(rocksdb::Options options);
 
 rocksdb::IngestExternalFileOptions ingestion_options();
 
