@@ -87,8 +87,9 @@ fuzz: sanitized-package ## Make 10,000 fuzzed calls for each of SEEDS, under Add
 
 thread-sanitize: $(READY) ## Run the tests of the row cache and the stores under ThreadSanitizer
 	$(call configure,tsan,-DTBE_CUDA=OFF -DTBE_TORCH=OFF -DTBE_EMULATOR=OFF -DTBE_SANITIZE=thread)
-	cmake --build build/tsan --target tbe_store_test
+	cmake --build build/tsan --target tbe_store_test tbe_rocksdb_test
 	build/tsan/test/cpp/tbe_store_test
+	build/tsan/test/cpp/tbe_rocksdb_test --gtest_filter='*WhereverTheyLie'
 
 coverage: $(READY) ## Fail if the emulator runs under 95% of the lines of cuda/
 	$(call configure,coverage,-DTBE_CUDA=OFF -DTBE_COVERAGE=ON)

@@ -1,4 +1,4 @@
-"""What stored tables cost: with every row cached, when reads dominate, and far beyond memory."""
+"""What stored tables cost: with every row cached, when reads dominate, at scale, and on disk."""
 
 import argparse
 import contextlib
@@ -207,9 +207,10 @@ def large(arguments: argparse.Namespace) -> Iterator[Row]:
 def rewrite(arguments: argparse.Namespace) -> Iterator[Row]:
     """The same rows are trained six times over, each time in another order."""
     ids_per_table = 8 * BAGS
+    step_bytes = ids_per_table * TABLES * ROW_BYTES
     for gigabytes in (0.3, 1.6):
-        steps = round(min(gigabytes, arguments.gigabytes) * GB / ROW_BYTES / TABLES / ids_per_table)
-        size = steps * ids_per_table * TABLES * ROW_BYTES
+        steps = round(gigabytes * GB / step_bytes)
+        size = steps * step_bytes
         for passes_per_flush, flushes in ((6, "at the end"), (2, "every second pass")):
             with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
                 module = _on_disk(directory, 64 << 20, arguments.device)
@@ -233,7 +234,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", choices=CHECKS, help="by default all, each in its own process")
     parser.add_argument("--directory", default="build", help="on the disk to measure")
-    parser.add_argument("--gigabytes", type=float, default=8, help="of rows, at most")
+    parser.add_argument("--gigabytes", type=float, default=8, help="of rows, for the large check")
     devices.add_flag(parser)
     arguments = parser.parse_args()
     torch.manual_seed(0)

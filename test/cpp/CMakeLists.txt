@@ -26,7 +26,8 @@ target_link_libraries(tbe_core_test PRIVATE tbe_radix_sort)
 tbe_test(tbe_store_test id_index_test.cpp row_cache_test.cpp)
 if(TARGET tbe_rocksdb)
   add_dependencies(tbe_store_test tbe_rocksdb)
-  target_sources(tbe_store_test PRIVATE rocksdb_store_test.cpp)
+  tbe_test(tbe_rocksdb_test rocksdb_store_test.cpp)
+  add_dependencies(tbe_rocksdb_test tbe_rocksdb)
 endif()
 
 # The portable code at AVX-512's width, which any processor can run.

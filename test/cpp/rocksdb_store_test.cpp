@@ -15,6 +15,11 @@
 #include "store/row_key.h"
 #include "store/store.h"
 
+// RocksDB is not compiled with ThreadSanitizer, which therefore misses its atomic reference counts,
+// and takes the freeing of a merged file for a race with the file's last reader.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" TBE_EXPORT const char* __tsan_default_suppressions() { return "race:librocksdb.so"; }
+
 namespace tbe::store {
 namespace {
 
@@ -123,6 +128,7 @@ class StoreOnDisk : public testing::Test {
   std::unique_ptr<Store> store;
 };
 
+// `make thread-sanitize` runs this one too: it reads while runs are written and merged.
 TEST_F(StoreOnDisk, HasTheLatestRowsWhereverTheyLie) {
   std::mt19937_64 random(0);
   Ids every_id = range(0, 160 * kRowsPerMiB);  // more than the write buffers hold
