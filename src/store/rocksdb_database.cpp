@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
+#include <optional>
 #include <queue>
 
 #include "core/errors.h"
@@ -134,7 +135,7 @@ Database::Database(std::string store_path, const fs::path& folder, Mode mode,
   for (Family* handle : handles) partitions_.emplace_back(handle);
   partitions_.pop_back();  // the database has its own handle of the default family
   if (mode == Mode::kRead) return;
-  merger_.emplace(*db_, std::move(horizons));
+  merger_ = std::make_unique<Merger>(*db_, std::move(horizons));
   watch_families();
 }
 

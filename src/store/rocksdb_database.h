@@ -8,7 +8,7 @@
 #include <rocksdb/db.h>
 
 #include <filesystem>
-#include <optional>
+#include <functional>
 
 #include "store/rocksdb_merger.h"
 #include "store/store.h"
@@ -81,7 +81,7 @@ class Database {
   // Each needs those before it.
   std::unique_ptr<rocksdb::DB> db_;
   std::vector<std::unique_ptr<Family>> partitions_;
-  std::optional<Merger> merger_;  // unless it is only read
+  std::unique_ptr<Merger> merger_;  // unless it is only read
 };
 
 }  // namespace tbe::store

@@ -91,9 +91,9 @@ std::vector<uint8_t> may_have_rows(const rocksdb::TablePropertiesCollection& fil
       flags.assign(keys.size(), 1);
       break;
     }
-    const RowKey first = RowKey::decode(filter.data());
-    const RowKey last = RowKey::decode(filter.data() + RowKey::kBytes);
-    const char* words = filter.data() + kHeaderBytes;
+    const RowKey first = RowKey::decode(&filter[0]);
+    const RowKey last = RowKey::decode(&filter[RowKey::kBytes]);
+    const char* words = &filter[kHeaderBytes];
     const size_t count = (filter.size() - kHeaderBytes) / sizeof(uint64_t);
     const size_t begin = std::lower_bound(keys.begin(), keys.end(), first) - keys.begin();
     const size_t end = std::upper_bound(keys.begin(), keys.end(), last) - keys.begin();

@@ -8,7 +8,6 @@
 #include <rocksdb/db.h>
 
 #include <condition_variable>
-#include <functional>
 #include <mutex>
 #include <thread>
 
