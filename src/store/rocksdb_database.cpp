@@ -85,8 +85,7 @@ class Database::RunFile {
     }
   }
 
-  // Every run has the record's key. Since all runs then overlap, RocksDB keeps them in order of
-  // age.
+  // Every run has the record's key. So all runs overlap, and RocksDB stacks them by age.
   void ingest(const std::string& record = "") {
     put(kRecordKey, record);
     check(writer_.Finish());

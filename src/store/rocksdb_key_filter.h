@@ -1,6 +1,5 @@
-// Tells most ids that a partition has never seen, without asking RocksDB. Its own filters answer
-// the same question, but take some twenty times as long for each run, and a new id must pass all
-// runs.
+// Tells most of the ids that a partition has never seen, without asking RocksDB. Its own filters
+// answer the same question, but take far longer for each run, and a new id must pass all runs.
 //
 // Each table file carries a Bloom filter among its properties, which RocksDB keeps in memory.
 #pragma once
