@@ -5,6 +5,9 @@
 #include <rocksdb/listener.h>
 #include <rocksdb/table.h>
 
+#include "store/rocksdb_garbage.h"
+#include "store/rocksdb_key_filter.h"
+
 namespace tbe::store {
 namespace {
 
@@ -15,12 +18,13 @@ struct SilentLog final : rocksdb::Logger {
   void Logv(const char* /*format*/, va_list /*arguments*/) override {}
 };
 
-// RocksDB takes most failed writes for the end of the database. But the rows are still in its write
-// buffer, so the store can call Resume() once its user has made room.
-struct ResumableErrors final : rocksdb::EventListener {
+// RocksDB takes most failed writes for the end of the database, and in 7.8 it cannot ingest files
+// after Resume(). But such a write changes nothing in memory, its caller gets the error, and a
+// working copy is never opened again. So the database can go on as if nothing had happened.
+struct HarmlessErrors final : rocksdb::EventListener {
   void OnBackgroundError(rocksdb::BackgroundErrorReason /*reason*/,
                          rocksdb::Status* error) override {
-    if (error->IsIOError()) *error = rocksdb::Status(*error, rocksdb::Status::kHardError);
+    if (error->IsIOError()) *error = rocksdb::Status::OK();
   }
 
   void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*reason*/, rocksdb::Status /*error*/,
@@ -31,7 +35,7 @@ struct ResumableErrors final : rocksdb::EventListener {
 
 }  // namespace
 
-rocksdb::Options tuned_options() {
+rocksdb::Options tuned_options(std::shared_ptr<const Horizons> horizons) {
   rocksdb::BlockBasedTableOptions table;
   table.no_block_cache = true;  // the row cache has the rows that are read again
   table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
@@ -41,25 +45,17 @@ rocksdb::Options tuned_options() {
   rocksdb::Options options;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
   options.compression = rocksdb::kNoCompression;
-  // Levels would rewrite a row with a random key some tens of times.
-  options.compaction_style = rocksdb::kCompactionStyleUniversal;
-  options.compaction_options_universal.max_size_amplification_percent = 100;
-  options.compaction_options_universal.min_merge_width = 4;
-  options.compaction_options_universal.size_ratio = 20;
-  options.level0_file_num_compaction_trigger = 8;
-  options.level0_slowdown_writes_trigger = 32;
-  options.level0_stop_writes_trigger = 48;
-  options.target_file_size_base = uint64_t{1} << 30;
-  options.compaction_readahead_size = size_t{2} << 20;
-  options.write_buffer_size = size_t{64} << 20;
-  options.max_write_buffer_number = 2;
-  options.memtable_whole_key_filtering = true;
-  options.memtable_prefix_bloom_size_ratio = 0.02;
-  options.max_background_jobs = 4;
+  options.compaction_filter_factory = make_gone_row_filter(std::move(horizons));
+  options.disable_auto_compactions = true;  // the Merger decides
+  options.level_compaction_dynamic_level_bytes = false;
+  options.max_compaction_bytes = uint64_t{1} << 60;       // or it would cut files for later merges
+  options.compaction_readahead_size = size_t{256} << 10;  // for each of up to 40 runs
+  options.bytes_per_sync = size_t{1} << 20;  // the disk works while a file is being made
+  options.allow_fallocate = false;           // it would reserve room for a merge's garbage too
   options.max_manifest_file_size = size_t{1} << 20;  // every flush copies it
   options.avoid_flush_during_shutdown = true;
   options.info_log = std::make_shared<SilentLog>();
-  options.listeners.push_back(std::make_shared<ResumableErrors>());
+  options.listeners.push_back(std::make_shared<HarmlessErrors>());
   options.max_bgerror_resume_count = 0;
   options.db_host_id = "";  // or every file would name the machine
   options.stats_dump_period_sec = 0;
@@ -67,10 +63,17 @@ rocksdb::Options tuned_options() {
   return options;
 }
 
-rocksdb::WriteOptions unlogged() {
-  rocksdb::WriteOptions options;
-  options.disableWAL = true;
-  options.memtable_insert_hint_per_batch = true;
+rocksdb::Options for_partitions(rocksdb::Options options) {
+  // A new run goes to the level above the last one, or to level 0 if none is free.
+  options.num_levels = 32;
+  options.table_properties_collector_factories = {make_sampler(), make_key_filter_builder()};
+  return options;
+}
+
+rocksdb::IngestExternalFileOptions ingestion_options() {
+  rocksdb::IngestExternalFileOptions options;
+  options.move_files = true;
+  options.write_global_seqno = false;
   return options;
 }
 

@@ -3,12 +3,16 @@
 
 #include <rocksdb/options.h>
 
+#include "store/horizons.h"
+
 namespace tbe::store {
 
 // For point reads and writes of random keys, whose values do not compress.
-rocksdb::Options tuned_options();
+rocksdb::Options tuned_options(std::shared_ptr<const Horizons> horizons);
 
-// A store needs no log, since a crash goes back to its last flush.
-rocksdb::WriteOptions unlogged();
+// The same, with what the column family of a partition needs.
+rocksdb::Options for_partitions(rocksdb::Options options);
+
+rocksdb::IngestExternalFileOptions ingestion_options();
 
 }  // namespace tbe::store
