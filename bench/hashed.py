@@ -8,10 +8,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from torch import Tensor
 
 import torch_tbe
 from tbe_bench import devices, engines, report
+from tbe_bench.disk import bytes_on_disk
 from tbe_bench.markdown import markdown_table
 from tbe_bench.timing import median_seconds
 from tbe_bench.workloads import MULTI_HOT, WORKLOADS, Batch, Workload
@@ -194,19 +193,9 @@ def expiry(arguments: argparse.Namespace) -> Table:
             expire_after=round(STREAM_ROWS / STREAM_BAGS / STREAM_BAG),
             device=arguments.device,
         )
-        table = _stream(module, arguments, partial(bytes_on_disk, Path(directory)))
+        table = _stream(module, arguments, partial(bytes_on_disk, directory))
         module.close(flush=False)
     return table
-
-
-def bytes_on_disk(directory: Path) -> int:
-    """Hard links to one file count once."""
-    sizes = {}
-    for path in directory.rglob("*"):
-        with suppress(FileNotFoundError):  # compacted meanwhile
-            status = path.stat()
-            sizes[status.st_ino] = status.st_size
-    return sum(sizes.values())
 
 
 CHECKS = {check.__name__: check for check in [known, new, patterns, cap, expiry]}

@@ -1,13 +1,11 @@
 """What stored tables cost: with every row cached, when reads dominate, at scale, and on disk."""
 
 import argparse
-import contextlib
 import os
 import resource
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -19,6 +17,7 @@ from torch import Tensor
 
 import torch_tbe
 from tbe_bench import devices, engines, report
+from tbe_bench.disk import bytes_on_disk, watching_the_disk
 from tbe_bench.markdown import markdown_table
 from tbe_bench.timing import median_seconds
 from tbe_bench.workloads import WORKLOADS, Batch
@@ -111,35 +110,6 @@ def _drop_from_page_cache(directory: str) -> None:
             continue
 
 
-def _bytes_on_disk(directory: str) -> int:
-    """A file with several hard links counts once."""
-    blocks = {}
-    for folder, _, names in os.walk(directory):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):  # merged meanwhile
-                status = Path(folder, name).stat()
-                blocks[status.st_ino] = status.st_blocks
-    return 512 * sum(blocks.values())
-
-
-@contextlib.contextmanager
-def _watching_the_disk(directory: str, seconds: float) -> Iterator[list[int]]:
-    """Gives a list, to which a thread adds the directory's size every so many seconds."""
-    sizes, done = [0], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(seconds):
-            sizes.append(_bytes_on_disk(directory))
-
-    thread = threading.Thread(target=watch)
-    thread.start()
-    try:
-        yield sizes
-    finally:
-        done.set()
-        thread.join()
-
-
 def prefetch(arguments: argparse.Namespace) -> Iterator[Row]:
     steps, rows = 10, 128 * BAGS
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
@@ -188,13 +158,13 @@ def large(arguments: argparse.Namespace) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
         module = _on_disk(directory, 256 << 20, arguments.device)
         start = time.perf_counter()
-        with _watching_the_disk(directory, 0.25) as sizes:
+        with watching_the_disk(directory, 0.25) as sizes:
             _train(module, batches(), True)
             module.flush()
         seconds, stats = time.perf_counter() - start, module.cache_stats()
         rows = sum(len(ids) for view in module.split_embedding_weights() for ids in view.ids())
         module.close()
-        on_disk = _bytes_on_disk(directory)
+        on_disk = bytes_on_disk(directory)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     yield "rows trained", f"{rows:,}, {rows * ROW_BYTES / GB:.2f} GB; {on_disk / GB:.2f} GB on disk"
     yield "peak on disk", f"{max(*sizes, on_disk) / GB:.2f} GB"
@@ -215,7 +185,7 @@ def rewrite(arguments: argparse.Namespace) -> Iterator[Row]:
             with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
                 module = _on_disk(directory, 64 << 20, arguments.device)
                 start = time.perf_counter()
-                with _watching_the_disk(directory, 0.02) as sizes:
+                with watching_the_disk(directory, 0.02) as sizes:
                     for done in range(1, 7):
                         order = torch.randperm(steps * ids_per_table).chunk(steps)
                         _train(module, (_hashed(some.repeat(TABLES)) for some in order), True)

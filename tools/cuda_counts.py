@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "bench"))
 os.environ["TBE_BACKEND"] = "cuda-emulated"
 
+import gpu_cache  # noqa: E402
 import torch_tbe  # noqa: E402
 from sass import binary  # noqa: E402
 from sass.registers import Launch  # noqa: E402
@@ -37,6 +38,8 @@ ARCHITECTURE = "sm_90"
 SHRINK = 128  # rows and batch alike, so that ids repeat as often as at full size
 SAMPLED_WARPS = 32
 ALLOWED_GROWTH = 1.1
+SECTOR_BYTES = 32
+LAUNCH_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
 
 
 class Case(NamedTuple):
@@ -57,6 +60,19 @@ CASES = [
     Case("Adam", "A", "ADAM", 203, 220),
     Case("backward B, rowwise Adagrad", "B", "EXACT_ROWWISE_ADAGRAD", 62.0, 60),
 ]
+
+
+CACHE_BATCH = 16
+CACHE_KERNELS = [
+    "make_cache_keys",
+    "write_back_rows",
+    "list_distinct_ids",
+    "find_ways",
+    "exchange_rows",
+    "write_slots",
+]
+# The optimizer, the hit rate, the recorded instructions per id, and the bytes of a row with states.
+CACHE_CASES = [("EXACT_SGD", 0.9, 55.7, 512), ("ADAM", 0.9, 72.5, 1536)]
 
 
 class Counter:
@@ -140,14 +156,79 @@ def count_ours(workload: Workload, optimizer: str | None) -> float:
 
     batch = workload.random_batch(CPU)
     engine = engines.TableBatched(torch_tbe, workload, optimizer or "EXACT_SGD", CPU)
-    prototype = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
-    with observing(library.tbe_emulator_observe_launches, prototype, observe):
+    with observing(library.tbe_emulator_observe_launches, LAUNCH_OBSERVER, observe):
         output = engine.lookup(batch)
         if optimizer:
             output.backward(torch.randn_like(output))
     counter.require_stores(ctypes.string_at)
     rows = limits.distinct_ids(batch) if optimizer else batch.table_ids
     return counter.instructions / sum(map(len, rows))
+
+
+class CacheCounts(NamedTuple):
+    instructions: dict[str, float]  # per id, by kernel
+    hit_rate: float
+    bytes_per_miss: tuple[float, float]  # over the link, in sectors: to the device, and back
+
+
+def count_cache(optimizer: str, hit_rate: float) -> CacheCounts:
+    """One lookup of bench/gpu_cache.py, whose cache is full of changed rows."""
+    library, names = emulator()
+    workload = gpu_cache.Workload(CACHE_BATCH, CPU)
+    module = workload.module(
+        torch_tbe.OptimType[optimizer], torch_tbe.EmbeddingLocation.MANAGED_CACHING
+    )
+    host_arrays = [
+        b.as_subclass(torch.Tensor) for n, b in module.named_buffers() if n.endswith("_uvm")
+    ]
+    spans = [(each.data_ptr(), each.nbytes) for each in host_arrays]
+    for ids in [*workload.batches(0, 5), *workload.batches(1, 2)]:
+        module(ids, workload.offsets)
+    counters = {kernel: Counter(LIBRARIES / "libtbe_kernels.so") for kernel in CACHE_KERNELS}
+    unchecked: list[Counter] = []
+
+    def observe(launch: Any) -> None:
+        kernel, parameters, size, blocks, threads = launch[:5]  # emulator::Launch
+        while unchecked:  # before this kernel overwrites what the last one has stored
+            unchecked.pop().require_stores(ctypes.string_at)
+        for each in (each for each in CACHE_KERNELS if f"::{each}" in names[kernel]):
+            given = Launch(ctypes.string_at(parameters, size), blocks, (threads, 1))
+            counters[each].step_through(names[kernel], given)
+            unchecked.extend([counters[each]] * (each in ("find_ways", "exchange_rows")))
+
+    batches, before = workload.batches(hit_rate, 1 + len(spans)), module.cache_stats().misses
+    with observing(library.tbe_emulator_observe_launches, LAUNCH_OBSERVER, observe):
+        module(ids := next(batches), workload.offsets)
+    counted_rate = 1 - (module.cache_stats().misses - before) / len(ids)
+
+    traffic = torch.zeros(2)
+    for (address, size), ids in zip(spans, batches, strict=True):
+        before, sectors = module.cache_stats().misses, (ctypes.c_int64 * 8)()  # emulator::Counters
+        library.tbe_emulator_start_counting(ctypes.c_void_p(address), ctypes.c_size_t(size))
+        module(ids, workload.offsets)
+        library.tbe_emulator_stop_counting(sectors)
+        traffic += torch.tensor(sectors[:2]) * SECTOR_BYTES / (module.cache_stats().misses - before)
+    per_id = {kernel: counter.instructions / len(ids) for kernel, counter in counters.items()}
+    return CacheCounts(per_id, counted_rate, tuple(traffic.tolist()))
+
+
+def report_cache() -> list[str]:
+    """Prints the counts, and returns what has grown."""
+    rows, problems = [], []
+    for optimizer, hit_rate, recorded, row_bytes in CACHE_CASES:
+        torch.manual_seed(0)
+        instructions, counted_rate, link = count_cache(optimizer, hit_rate)
+        total, label = sum(instructions.values()), f"{optimizer}, {counted_rate:.0%} hits"
+        counts = [f"{n:.3g}" for n in [*instructions.values(), total, recorded]]
+        rows.append([label, *counts, *(f"{n:.0f}" for n in link), str(row_bytes)])
+        if total >= ALLOWED_GROWTH * recorded:
+            problems.append(f"the cache with {label} grew from {recorded:g} to {total:.3g}")
+        if max(link) > row_bytes + 0.5:
+            problems.append(f"the cache with {label} moves {max(link):.0f} bytes for a miss")
+    heading = ["", *CACHE_KERNELS, "all", "recorded", "bytes in", "bytes out", "of a row"]
+    print("\n## The cache: warp instructions per id, and bytes over the link per miss\n")
+    print(f"CUB's sort and scan are not counted.\n\n{markdown_table(heading, rows)}")
+    return problems
 
 
 def count_cuembed(workload: Workload, checkout: Path) -> float:
@@ -204,6 +285,7 @@ def main() -> int:
 
     print(f"## Warp instructions on {ARCHITECTURE}\n\n{__doc__.split(chr(10), 2)[2]}")
     print(markdown_table(["", "counted", "recorded", "cuEmbed", "target"], rows))
+    problems += report_cache()
     for problem in problems if arguments.check else []:
         print(f"error: {problem}", file=sys.stderr)
     return arguments.check and bool(problems)

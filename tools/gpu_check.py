@@ -128,6 +128,11 @@ def benchmark(report: Report, arguments: argparse.Namespace) -> None:
     report.run("benchmark", *command, *arguments.benchmark)
 
 
+def cache(report: Report, arguments: argparse.Namespace) -> None:
+    small = ["--batch", "1"] if arguments.rehearse else []
+    report.run("cache", sys.executable, "bench/gpu_cache.py", *small)
+
+
 def ncu(report: Report, arguments: argparse.Namespace) -> None:
     if shutil.which("ncu") is None:
         report.record(Outcome("ncu", "not run: it is not on the PATH"))
@@ -162,7 +167,7 @@ def sanitize(report: Report, _: argparse.Namespace) -> None:
 
 
 # The sanitizer comes last, since its time is the least predictable.
-STEPS = {step.__name__: step for step in [build, values, benchmark, ncu, tests, sanitize]}
+STEPS = {step.__name__: step for step in [build, values, benchmark, cache, ncu, tests, sanitize]}
 NEED_A_GPU = [benchmark, ncu, sanitize]
 NEEDED_BY_THE_REST = [build, values]
 

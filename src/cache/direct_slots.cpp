@@ -7,6 +7,7 @@ namespace tbe::cache {
 namespace {
 
 constexpr size_t kRowsPerTask = 512;
+constexpr int64_t kLeasedIdsPerNewSlot = 4;
 constexpr size_t kBytesAhead = 2048;
 
 template <class T, class Condition>
@@ -30,8 +31,11 @@ std::shared_ptr<Lease> DirectSlots::acquire(const Request& request) {
   auto lease = store_->map().find(request, runtime_);
   lease->generation = generation_;
   erase_where(leases_, [](const auto& other) { return other.expired(); });
+  // Freeing reads all leases, so while earlier ones live it waits until that is worth it.
+  int64_t leased_ids = 0;
+  for (const auto& other : live_leases()) leased_ids += other->size;
   leases_.push_back(lease);
-  if (!provisional_.empty()) free_unused_slots();
+  if (!provisional_.empty() && leased_ids <= kLeasedIdsPerNewSlot * new_slots_) free_unused_slots();
   if (lease->misses > 0) add_missing(lease, request);
   stats_.lookups += lease->lookups;
   return lease;
@@ -72,6 +76,7 @@ void DirectSlots::add_missing(const std::shared_ptr<Lease>& lease, const Request
   });
   for (MissingRows& rows : missing) {
     stats_.misses += static_cast<int64_t>(rows.slots.size());
+    new_slots_ += static_cast<int64_t>(rows.slots.size());
     provisional_.push_back({lease, rows.table, std::move(rows.slots)});
   }
 }
@@ -120,6 +125,7 @@ void DirectSlots::use(const Lease& lease, const std::vector<uint8_t>& written) {
 
 // A later lease may have found a slot that an earlier one took.
 void DirectSlots::free_unused_slots() {
+  new_slots_ = 0;
   std::vector<NewSlots*> abandoned;
   for (NewSlots& taken : provisional_) {
     if (!leases_.empty() && !taken.lease.expired()) continue;

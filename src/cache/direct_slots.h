@@ -50,6 +50,7 @@ class TBE_EXPORT DirectSlots final : public RowSlots {
   Runtime& runtime_;
   std::vector<std::weak_ptr<const Lease>> leases_;
   std::vector<NewSlots> provisional_;
+  int64_t new_slots_ = 0;                     // since any were last freed
   std::vector<std::vector<bool>> is_leased_;  // by pool and slot; all false between calls
   CacheStats stats_;
 };

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/row_sharding.h"
 #include "host/checked_batch.h"
 
 namespace tbe::cache {
@@ -303,8 +302,7 @@ void UsageTracker::write(RowSlots& slots, int32_t table, const std::shared_ptr<R
   for (const size_t i : last_of_each(ids)) {
     Usage usage = usage_of(*rows, i);
     if (usage.stamp <= census.horizon()) {
-      const auto cohort = static_cast<int64_t>(RowSharding::hash(ids[i]) >> 60);
-      usage = {counters ? usage_of(*counters, i).count : 0, last_stamp_of(step_) - cohort};
+      usage = {counters ? usage_of(*counters, i).count : 0, stamp_of_written_row(ids[i], step_)};
       set_usage(*rows, i, usage);
       if (usage.count > 0) counted.push_back(ids[i]);
     }

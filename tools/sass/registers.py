@@ -47,7 +47,10 @@ def signed(words: Values) -> Values:
 
 
 class Registers:
-    """Global loads read this process's memory. Global stores are only noted, in ``stores``."""
+    """Global loads read this process's memory. Global stores are only noted, in ``stores``.
+
+    A load of just what this warp has stored gets that value.
+    """
 
     def __init__(self, launch: Launch, warp: int) -> None:
         block, warp_in_block = divmod(warp, launch.warps_per_block)
@@ -143,7 +146,8 @@ class Registers:
     def read_memory(self, address: int, size: int, is_shared: bool) -> bytes:
         if is_shared:
             return bytes(self.shared[address : address + size])
-        return ctypes.string_at(address, size)
+        own = self.stores.get(address, b"")
+        return own[:size] if len(own) >= size else ctypes.string_at(address, size)
 
     def write_memory(self, address: int, data: bytes, is_shared: bool) -> None:
         if is_shared:

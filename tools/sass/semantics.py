@@ -68,7 +68,8 @@ def _of_each_word(r: Registers, source: str, function: Callable[[int], int]) -> 
     return np.array([function(word) for word in r.word(source).tolist()], np.int64)
 
 
-@handles("NOP", "CCTL", "DEPBAR")
+# A reduction in memory only counts, and no warp reads its result.
+@handles("NOP", "CCTL", "DEPBAR", "YIELD", "RED", "REDG")
 def _nothing(*_: object) -> None:
     pass
 
@@ -183,6 +184,11 @@ def _add_extreme(r: Registers, modifiers: list[str], target: str, *operands: str
     total, bound = _integer(r.addend(a) + r.addend(b), modifiers), _integer(r.word(c), modifiers)
     least, greatest = np.minimum(total, bound), np.maximum(total, bound)
     r.write(target, np.where(r.predicate(is_minimum), least, greatest))
+
+
+@handles("IABS")
+def _absolute(r: Registers, _: list[str], target: str, source: str) -> None:
+    r.write(target, abs(signed(r.word(source))))
 
 
 @handles("POPC")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,16 +11,18 @@ from .. import _native
 
 def as_int64(value: Any) -> Any:
     """A number, or lists of them, with the integers that only a uint64 holds replaced."""
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, list | tuple):
         return [as_int64(each) for each in value]
     return value - 2**64 if isinstance(value, int) and 2**63 <= value < 2**64 else value
 
 
 def tensor_of(value: Any, device: torch.device | str) -> Tensor:
-    """As ``torch.tensor``, which refuses a Python integer above the greatest int64."""
+    """As ``torch.tensor``, which refuses a single integer that only a uint64 holds."""
     try:
         return torch.tensor(value, device=device)
-    except (ValueError, RuntimeError, OverflowError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         return torch.tensor(as_int64(value), device=device)
 
 

@@ -35,7 +35,7 @@ class Table:
         optimizer, learning_rate: Its own, in place of the module's.
         fused_params: Any other of the module's options, for this table.
         weight_init_min, weight_init_max: The range of its first weights; by default, plus and
-            minus the root of ``1 / rows``.
+            minus the root of ``1 / rows`` or, if it is hashed or stored, 0.01.
         initializer: In place of that range, a function that fills a matrix, such as
             ``nn.init.normal_``. A table of over 64 MiB is filled in blocks of rows.
         storage: An ``EmbeddingLocation`` in memory; or, for rows that come into being as they are

@@ -28,6 +28,9 @@ class HashedTableMethods:
         """If the body raises on one rank, then all ranks raise."""
         return nullcontext()
 
+    def _require_same_call(self, call: str) -> None:
+        """Raises on all ranks unless all make it."""
+
     def _gather(self, own: Tensor) -> list[Tensor]:
         """Each rank's tensor."""
         return [own]
@@ -43,8 +46,9 @@ class HashedTableMethods:
             table: Its name or, in the SSD module, its position. It may be left out if only one
                 table is hashed.
         """
+        usage = self._usage(table, "num_rows")
         with self._together():
-            own = torch.tensor([self._usage(table).num_rows()], device="cpu")
+            own = torch.tensor([usage.num_rows()], device="cpu")
         return int(sum(self._gather(own)))
 
     def counts(self, ids: Any, table: TableKey | None = None) -> Tensor:
@@ -80,9 +84,10 @@ class HashedTableMethods:
         Shape:
             ``[k]``, or less if the table has fewer rows, as int64 on the host.
         """
+        usage = self._usage(table, f"hottest({k!r})")
         with self._together():
             k = checks.integer(k, "k", 0, MAX_STORED_ROWS)
-            own = self._usage(table).hottest(k)
+            own = usage.hottest(k)
         return most_counted(torch.cat(self._gather(own)), k)[:, 0].contiguous()
 
     def delete(self, ids: Any, table: TableKey | None = None) -> None:
@@ -91,8 +96,9 @@ class HashedTableMethods:
         Args:
             ids, table: As for ``counts``.
         """
+        usage = self._usage(table, "delete")
         with self._together():
-            usage, keys = self._usage(table), _read_keys(ids)
+            keys = _read_keys(ids)
         with uninterrupted():
             keys = torch.cat(self._gather(keys.flatten()))
             with self._together():
@@ -100,14 +106,16 @@ class HashedTableMethods:
 
     def _counts_and_steps(self, ids: Any, table: TableKey | None) -> Tensor:
         """Only its owner knows an id, and the answers of the other ranks are lower."""
+        usage = self._usage(table, "counts or last_seen")
         with self._together():
-            usage, keys = self._usage(table), _read_keys(ids)
+            keys = _read_keys(ids)
         asked = self._gather(keys.flatten())
         with self._together():
             answers = [usage.counts_and_steps(each) for each in asked]
         return torch.stack(self._scatter(answers)).amax(0).view(*keys.shape, 2)
 
-    def _usage(self, table: TableKey | None) -> Usage:
+    def _usage(self, table: TableKey | None, call: str) -> Usage:
+        self._require_same_call(f"{call} of table {table!r}")
         tables = self._hashed_tables()
         if not tables:
             raise ValueError("none of the tables is hashed; None for its rows makes one so")

@@ -250,8 +250,8 @@ class EmbeddingTables(NamedTables):
         shards, position = self._place(table)
         if not isinstance(shards, WholeTables):
             raise ValueError(
-                f"table {table!r} is stored, and cannot be resized; declare all the rows that it "
-                "may ever have, since those that are never trained take no room"
+                f"table {table!r} is stored, and cannot be resized; it gets its rows as they are "
+                "trained, so declare all that it may ever have, or None"
             )
         present = rows_of(shards.group.tables[position])
         rows = checks.integer(rows, f"rows of table {table!r}", present, _native.MAX_ROWS)

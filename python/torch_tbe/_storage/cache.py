@@ -231,7 +231,7 @@ class RowCache:
         if isinstance(self._slots, StoreSlots):
             return (
                 f"with this batch the tables need {rows}, but this machine's memory holds at most "
-                f"{self._limits[pool]}; give them max_rows or expire_after, or a directory"
+                f"{self._limits[pool]}; give them a directory or, if they are hashed, max_rows"
             )
         enough = size.enough_for(self.options.demands, pool, slots)
         return (

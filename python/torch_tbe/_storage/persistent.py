@@ -35,7 +35,7 @@ class Commit(NamedTuple):
     number: int
     record: Record
     draft: Draft | None
-    censuses: list[_native.Census]
+    censuses: list[_native.Census]  # of the draft
 
 
 def require_storable(options: Options) -> None:
@@ -80,6 +80,7 @@ class PersistentStore:
         self._native = native = native or cache_options.make_memory_store()
         self._committed: Record | None = None
         self._unchanged: tuple[Record, Record] | None = None
+        self._opened: tuple[tuple[int, int], SavedCensuses] | None = None  # the moment, and those
         self._snapshot_moment: tuple[int, int] | None = None
 
         # First weights go by a table's name. Without names, only the seed sets two modules apart.
@@ -100,6 +101,7 @@ class PersistentStore:
             self._resume(found.progress, found.edits, censuses)
             self.shard, self._committed = found.shard, found.of_progress()
             self._unchanged = self.record(), self._committed
+            self._opened = self.moment(), found.censuses or {}
 
     def check(self, encoded: str, directory: object) -> tuple[Record, Initializer]:
         """Raises ValueError unless rows that were stored with this record fit these tables."""
@@ -154,15 +156,23 @@ class PersistentStore:
         tracker = self.rows.tracker
         if draft is None:
             self.rows.write_back()
-            store, record, censuses = self._native, self.record(), tracker.censuses()
+            store, record, censuses = self._native, self.record(), []
+            saved = self._censuses_to_save()
         else:
             self.rows.wait()  # so that swapping the rows meets no error of an earlier write
             layout = describe_layout(self.specs, self.options, draft.initializer)
             store = draft.rows.native
             record = Record(layout, self.clock.after_resuming(draft.progress), draft.edits)
             censuses = tracker.censuses_of(store, draft.progress.step, draft.censuses)
-        record = record._replace(shard=shard, censuses=tracker.to_save(censuses))
+            saved = tracker.to_save(censuses)
+        record = record._replace(shard=shard, censuses=saved)
         return Commit(store.commit(record.encode()), record, draft, censuses)
+
+    def _censuses_to_save(self) -> SavedCensuses:
+        """Tables that were opened with fewer rules, but only read, keep what those rules need."""
+        if self._opened is not None and self._opened[0] == self.moment():
+            return self._opened[1]
+        return self.rows.tracker.to_save(self.rows.tracker.censuses())
 
     def confirm(self, commit: Commit) -> None:
         """Deletes the commits before it."""
@@ -174,7 +184,7 @@ class PersistentStore:
                     draft.initializer.for_tables(self.cache.options.all_specs, self.options)
                 )
             self._resume(draft.progress, draft.edits, commit.censuses)
-            self._unchanged = None
+            self._unchanged = self._opened = None
             self._snapshot_moment = self.moment() if draft.is_snapshot else None
         self.shard, self._committed = commit.record.shard, commit.record.of_progress()
         self.keep_only(commit.number)
@@ -224,8 +234,7 @@ class PersistentStore:
     def fill_snapshot(self, snapshot: _native.Store) -> None:
         """To be called right after a flush."""
         snapshot.copy_rows_from(self._native, self.rows.row_bytes)
-        tracker = self.rows.tracker
-        record = self.record()._replace(censuses=tracker.to_save(tracker.censuses()))
+        record = self.record()._replace(censuses=self._censuses_to_save())
         snapshot.keep_only(snapshot.commit(record.encode()))
         self._snapshot_moment = self.moment()
         self.starting_rate = self.clock.starting_rate

@@ -25,7 +25,7 @@ class Storage(Protocol):
 
     specs: list[TableSpec]
     quantities: list[Quantity]  # the weights, and then the states
-    has_cache: bool = False
+    has_cache: bool = False  # whether ids are turned into slots, as they also are in a store
     has_hashed_tables: bool = False
 
     def places(self) -> list[TablePlace]:

@@ -93,6 +93,9 @@ class NamedTables(KnowsItsWrappers, HashedTableMethods):
     def _together(self) -> AbstractContextManager[None]:
         return self._ranks.together()
 
+    def _require_same_call(self, call: str) -> None:
+        self._ranks.require_same("their call", [call])
+
     def _gather(self, own: Tensor) -> list[Tensor]:
         return self._ranks.exchange_parts([own] * self._ranks.size)
 

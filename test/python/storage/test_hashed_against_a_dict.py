@@ -6,7 +6,7 @@ import pytest
 
 from support.hashed import RULES, STORES, Flat, Named, Sharded, run_against_a_dict, store_arguments
 from support.ranks import on_ranks
-from torch_tbe.distributed import TableWise
+from torch_tbe.distributed import ShardedEmbeddingBags, Table, TableWise
 
 
 def run(kind, store, rules, update_on, folder):
@@ -54,3 +54,16 @@ def dropping_what_follows_a_reshard(world, folder):
 
 def test_the_copies_that_a_reshard_leaves_in_its_commit_do_not_count(tmp_path):
     assert on_ranks(2, dropping_what_follows_a_reshard, tmp_path) == [50, 50]
+
+
+def deleting_from_different_tables(world):
+    tables = [Table(name, None, 2) for name in "ab"]
+    bags = ShardedEmbeddingBags(tables, process_group=world.group)
+    bags.lookup("b", list(range(6))).sum().backward()
+    with pytest.raises(ValueError, match="the ranks differ in their call"):
+        bags.delete(list(range(6)), "ab"[world.rank])
+    return bags.num_rows("b")
+
+
+def test_all_ranks_must_name_the_same_table():
+    assert on_ranks(2, deleting_from_different_tables) == [6, 6]

@@ -81,6 +81,7 @@ def test_a_uint64_is_the_int64_with_its_bits_and_minus_one_is_padding_in_the_fla
     assert train(module, [[2**64 - 2, -1], [-(2**63)], -1]) == [0, 0, 0]
     assert rows(module) == {-2: -1, -(2**63): -1}
     assert module.counts(np.array([[2**63], [5]], dtype=np.uint64)).tolist() == [[2], [0]]
+    assert module.counts([np.uint64(2**63)]).tolist() == [2]
     assert module.split_embedding_weights()[0][2**64 - 2].tolist() == [-1, -1]
 
 
@@ -255,11 +256,12 @@ def test_a_written_row_is_admitted_and_keeps_its_count(store):
     assert (module.num_rows(), module.counts([1, 3]).tolist()) == (0, [0, 0])
 
 
-def test_pretrained_rows_above_the_cap_leave_it_nearly_full():
+@pytest.mark.parametrize("count", [1100, 2000, 50_000])
+def test_pretrained_rows_above_the_cap_leave_it_nearly_full(count):
     tables = named(max_rows=1000)
     with pytest.raises(ValueError, match="hashed, so the vectors need their ids"):
         tables.load_pretrained("t", torch.ones(3, 2))
-    tables.load_pretrained("t", torch.full([1100, 2], 3.0), torch.arange(-1, 1099))
+    tables.load_pretrained("t", torch.full([count, 2], 3.0), torch.arange(count) - 1)
     assert train(tables, [-1]) == [3]
     assert 900 <= tables.num_rows() <= 1000
 
@@ -296,6 +298,14 @@ def test_a_store_takes_new_rules_when_it_is_opened(tmp_path):
     assert run([50], admit_after=3) == ([2, 3, 4, 5], 4, 1)
     assert run([6], expire_after=4) == ([4, 5, 6], 3, 0)
     assert run([], admit_after=3) == ([4, 5, 6], 3, 0)
+
+
+def test_a_reader_without_admission_leaves_the_counters(tmp_path):
+    need_rocksdb()
+    train(tables := named(storage=tmp_path, admit_after=5), [1, 1])
+    tables.close()
+    named(storage=tmp_path).close()
+    assert named(storage=tmp_path, admit_after=5).counts(1) == 2
 
 
 def test_a_snapshot_has_counters_and_ages_in_any_store(store, tmp_path):
