@@ -102,3 +102,17 @@ def test_a_directory_of_two_ranks_and_two_groups_in_version_1(tmp_path):
     with tarfile.open(DATA / "two_rank_directory_v1.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     on_ranks(2, go_on_from_version_1, tmp_path / "tables")
+
+
+@pytest.mark.parametrize("source", ["store", "checkpoint"])
+def test_a_hashed_table_in_version_4(source, tmp_path):
+    with tarfile.open(DATA / "hashed_v4.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    bags = released.hashed(tmp_path / ("store" if source == "store" else "new"))
+    if source == "checkpoint":
+        load_checkpoint({"bags": bags}, tmp_path / "checkpoint")
+    ids = [-1500, -1, 1500, 5000]
+    assert (bags.num_rows(), bags.counts(ids).tolist()) == (3000, [2, 3, 1, 0])
+    assert bags.last_seen(ids).tolist() == [3, 4, 3, -1]
+    rows = bags.lookup("t", ids)[:, -1].tolist()
+    assert rows == pytest.approx([0.5, 0.5 - 0.5**1.5, 1, 0])

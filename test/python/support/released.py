@@ -52,6 +52,20 @@ def trained(module):
     return module
 
 
+def hashed(directory):
+    table = Table("t", None, 1024, storage=directory, admit_after=1, expire_after=3, **FROM_ONES)
+    return ShardedEmbeddingBags([table], ADAGRAD)
+
+
+def write_hashed(folder):
+    """`data/hashed_v4.tar.gz`. It has enough rows for the store to be split into partitions."""
+    module = hashed(folder / "store")
+    for ids in [5000], range(-1500, 1500), range(-1500, 1501), [-1, 7]:
+        module.lookup("t", list(ids)).sum().mul(2).backward()
+    save_checkpoint({"bags": module}, folder / "checkpoint")
+    module.close()
+
+
 def write(folder):
     module = trained(local())
     torch.save(module.state_dict(), folder / "module.pt")
