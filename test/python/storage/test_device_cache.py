@@ -105,9 +105,9 @@ def test_a_prefetch_into_a_set_with_room_leaves_a_row_in_the_overflow_alone():
             module.prefetch(*pack_bags([[list(ids)]]))
         output = module(*pack_bags([[[50, 51]]]))
         for _ in range(12):
-            module.prefetch(*pack_bags([[[50]]]))
+            module.prefetch(*pack_bags([[[50, 51]]]))
         output.sum().backward()
-        module(*pack_bags([[[50]]])).square().sum().backward()
+        module(*pack_bags([[[50, 51]]])).square().sum().backward()
     assert_same_contents(*modules)
 
 
