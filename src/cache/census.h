@@ -33,7 +33,10 @@ class TBE_EXPORT Census {
 
   void remove(int64_t stamp, int64_t rows = 1) {
     rows_ -= rows;
-    if (is_by_stamp_ && (counts_[places_.find(stamp)] -= rows) == 0) erase(stamp);
+    if (!is_by_stamp_) return;
+    int64_t& count = counts_[places_.find(stamp)];
+    count -= rows;
+    if (count == 0) erase(stamp);
   }
 
   // Gives so many rows that stamp. An old stamp of 0 stands for a new row.
