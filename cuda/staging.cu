@@ -20,6 +20,7 @@ Blocks& blocks() {
 }  // namespace
 
 std::shared_ptr<StagingBlock> StagingBlock::take(const Stream& stream, size_t bytes) {
+  const RelaxedCapture another_thread_may_be_capturing;
   constexpr size_t kLeastBytes = size_t{64} << 10;
   const size_t size = size_t{1} << bit_width(greater(bytes, kLeastBytes) - 1);
   const auto drop = [](StagingBlock* block) {

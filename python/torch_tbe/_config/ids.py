@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from .. import _native
 
 def as_int64(value: Any) -> Any:
     """A number, or lists of them, with the integers that only a uint64 holds replaced."""
-    if isinstance(value, np.generic):
+    if getattr(value, "ndim", None) == 0:  # a scalar of NumPy
         value = value.item()
     if isinstance(value, list | tuple):
         return [as_int64(each) for each in value]

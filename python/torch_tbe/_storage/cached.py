@@ -89,7 +89,12 @@ class CachedStorage(FlatStorage):
             return in_place
         require_real_tensors(step)
         if isinstance(cache := self._row_cache(), DeviceCache):
-            return list(map(plain, buffers)), layout, DeviceLease(cache, pins, writes)
+            # Nothing would flush the cache when someone uses a buffer that is not this module's.
+            owners = [owner_of(tensors[name]) for name in self._used_names if is_managed(name)]
+            if any(owner is None or owner() is not self for owner in owners):
+                cache.empty()
+                return list(map(plain, buffers)), layout, None
+            return list(map(plain, buffers)), layout, DeviceLease(cache, self, pins, writes)
         return cache.lease(buffers, layout, pins, writes, self)
 
     def prefetch(self, layout: _ops.TableLayout, batch: _ops.Batch, forward_stream: Any) -> None:
@@ -102,6 +107,12 @@ class CachedStorage(FlatStorage):
     def empty_cache(self) -> None:
         if self._cache is not None:
             self._cache.empty()
+
+    def empty_cache_for_host(self) -> None:
+        if isinstance(self._cache, DeviceCache):
+            self._cache.wait_until_empty()
+        else:
+            self.empty_cache()
 
     def watched(self, buffer_name: str, part: Tensor) -> Tensor:
         return Watched.of(part, weakref.ref(self)) if is_managed(buffer_name) else part

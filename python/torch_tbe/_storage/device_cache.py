@@ -41,7 +41,9 @@ class DeviceLease:
     So a backward that comes after another lookup, or after a flush, brings its rows in again.
     """
 
-    def __init__(self, cache: "DeviceCache", pins: bool, writes: bool) -> None:
+    def __init__(self, cache: "DeviceCache", owner: object, pins: bool, writes: bool) -> None:
+        require_own_process(cache.process)
+        self._owner = owner  # through which views of the rows flush the cache
         self.cache, self.pins, self.writes = cache, pins, writes
         self.call = 0  # the number of the cache's call that has brought in its rows
         self.held: tuple[Batch, Batch] | None = None  # as it was given, and in slots
@@ -58,7 +60,7 @@ class DeviceCache:
         self._rows = sum(specs[table].rows for table in cached)
         self._sets = max(min(options.size.value, -(-self._rows // ROWS_PER_SET)), 1)
         self._is_lfu = options.algorithm == CacheAlgorithm.LFU
-        self._lock, self._process = threading.RLock(), os.getpid()
+        self._lock, self.process = threading.RLock(), os.getpid()
         self._slots: DeviceSlots | None = None
         self._counts: Tensor | None = None
         self._cached: CachedRows | None = None  # None while the cache is known to be empty
@@ -103,7 +105,7 @@ class DeviceCache:
 
     def prefetch(self, rows: Rows, forward_stream: Any) -> None:
         """Runs beside the current stream. It follows earlier work on the slots and on that one."""
-        require_own_process(self._process)
+        require_own_process(self.process)
         with self._lock, profiler_label(LABEL):
             if self._needs_flush(rows):
                 self.empty()
@@ -117,19 +119,37 @@ class DeviceCache:
             self._calls += 1
             self._running.append(work)
             self._prefetched.append(self._calls)
+            if self._was_captured and not self._is_capturing():  # a replay would not wait for it
+                del work
+                self._await_prefetches()
+                for stream in {self._stream, forward_stream} - {None, current}:
+                    stream.wait_stream(current)
 
     def empty(self) -> None:
         """Sends all changed rows to host memory, in order with the current stream's work."""
         if self._cached is None:
+            if os.getpid() == self.process:
+                self._wait_for(self._stream)  # on which the last flush may still run
             return
         with self._turn():
             self._await_prefetches()
             if self._cached is not None:
                 self._cached.flush()
+            if self._is_capturing():
+                self._was_captured = True  # The flush has only been recorded.
+            elif self._stream is not None and self._slots is not None:
+                for tensor in self._slots.tensors:  # which may be freed next
+                    tensor.record_stream(self._stream)
             self._latest = None
             self._prefetched.clear()
             if not self._was_captured:  # or any replay may fill it again
                 self._cached = None
+
+    def wait_until_empty(self) -> None:
+        """For the host, before it uses the rows."""
+        self.empty()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def retire(self) -> None:
         self.empty()
@@ -151,7 +171,7 @@ class DeviceCache:
 
     def __del__(self) -> None:
         """Views of the buffers may outlive their module."""
-        if os.getpid() == self._process and not sys.is_finalizing():
+        if os.getpid() == self.process and not sys.is_finalizing():
             self.empty()
 
     # Leases.
@@ -209,7 +229,15 @@ class DeviceCache:
     # Memory.
 
     def _needs_flush(self, rows: Rows) -> bool:
-        return not self._has_room_for(rows.batch) or self._addresses != _addresses(rows.buffers)
+        if self._has_room_for(rows.batch):
+            return self._addresses != _addresses(rows.buffers)
+        if self._was_captured or self._is_capturing():
+            raise RuntimeError(
+                f"the cache has no room for a batch of {rows.batch.indices.numel()} ids, and a "
+                "CUDA graph needs it to stay where it is; before the capture, look up a batch "
+                "as large as any later one"
+            )
+        return True
 
     def _has_room_for(self, batch: Batch) -> bool:
         needed = min(batch.indices.numel(), self._rows)
@@ -227,17 +255,9 @@ class DeviceCache:
 
     @torch.inference_mode(False)  # or the slots could not be written outside it
     def _allocate(self, ids: int) -> None:
-        if self._was_captured or self._is_capturing():
-            raise RuntimeError(
-                f"the cache has no room for a batch of {ids} ids, and a CUDA graph needs it to "
-                "stay where it is; before the capture, look up a batch as large as any later one"
-            )
         if self._counts is None:
             size = len(_COUNTS) + _COUNTS_OF_OVERFLOW
             self._counts = torch.zeros(size, dtype=torch.int64, device=self.device)
-        if self._slots is not None and (stream := self._current_stream()) is not None:
-            for tensor in self._slots.tensors:
-                tensor.record_stream(stream)
         self._slots = self._last_layout = None  # first, so that both need not fit at once
         self._counts[-_COUNTS_OF_OVERFLOW:] = 0
         dims = {self.options.specs[table].dim for table in self.options.cached_tables}
@@ -249,7 +269,7 @@ class DeviceCache:
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """One thread at a time works on the slots, and its stream follows the one before."""
-        require_own_process(self._process)
+        require_own_process(self.process)
         with self._lock:
             self._wait_for(self._stream)
             self._stream = self._current_stream()

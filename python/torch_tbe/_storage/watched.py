@@ -33,7 +33,11 @@ _GIVE_OTHER_TENSORS = torch.overrides.get_default_nowrap_functions()  # such as 
 
 
 class HasCache(Protocol):
-    def empty_cache(self) -> None: ...
+    def empty_cache(self) -> None:
+        """On a GPU, in order with the current stream's work."""
+
+    def empty_cache_for_host(self) -> None:
+        """It also waits until that is done."""
 
 
 class _LikeParameters(TensorMeta):
@@ -86,7 +90,7 @@ def plain(tensor: Tensor) -> Tensor:
 def current(tensor: Tensor) -> Tensor:
     """The same as ``plain``, once it holds all updates."""
     if (reference := owner_of(tensor)) is not None and (owner := reference()) is not None:
-        owner.empty_cache()
+        owner.empty_cache_for_host() if plain(tensor).is_cpu else owner.empty_cache()
     return plain(tensor)
 
 

@@ -290,6 +290,39 @@ def test_a_cached_step_can_be_captured(prefetches):
         module(*pack_bags(list(torch.randint(100, [3, 300])), DEVICE))
 
 
+@on_emulator
+def test_buffers_of_a_functional_call_are_used_in_place():
+    module = make_cached(tables=[(100, 4)], optimizer=OptimType.EXACT_SGD, learning_rate=1)
+    batch, other = pack_bags([[3]]), torch.full([400], 7.0)
+    first = module(*batch)
+    first.sum().backward()
+    with pytest.raises(OP_ERRORS, match="do not fit"):
+        torch.func.functional_call(module, {"weights_uvm": torch.zeros(3)}, batch)
+    torch.func.functional_call(module, {"weights_uvm": other}, batch).sum().backward()
+    assert other[12:17].tolist() == [6, 6, 6, 6, 7]
+    assert torch.equal(module(*batch), first - 1)
+
+
+@on_every_back_end
+def test_a_view_is_current_while_only_an_output_keeps_the_module():
+    module = make_cached(tables=[(100, 4)], optimizer=OptimType.EXACT_SGD, learning_rate=1)
+    (weights,), batch = module.split_embedding_weights(), pack_bags([[3]], DEVICE)
+    module(*batch).sum().backward()
+    output = module(*batch)
+    del module
+    assert torch.equal(weights[3], output[0])
+
+
+@pytest.mark.gpu
+def test_a_kept_state_dict_waits_for_the_flush():
+    module = make_cached(tables=[(100, 4)], optimizer=OptimType.EXACT_SGD, learning_rate=1)
+    kept, output = module.state_dict(), module(*pack_bags([[3]], DEVICE))
+    expected = output.cpu()[0] - 1
+    torch.cuda._sleep(10**9)
+    output.sum().backward()
+    assert torch.equal(kept["weights_uvm"].clone()[12:16], expected)
+
+
 @pytest.mark.gpu
 def test_prefetches_from_another_stream():
     module, twin = make_cached(cache_sets=2), make_twin()
