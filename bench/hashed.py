@@ -3,8 +3,6 @@
 import argparse
 import resource
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,7 +14,7 @@ import torch
 from torch import Tensor
 
 import torch_tbe
-from tbe_bench import devices, engines, report
+from tbe_bench import checks, engines
 from tbe_bench.disk import bytes_on_disk
 from tbe_bench.markdown import markdown_table
 from tbe_bench.timing import median_seconds
@@ -203,17 +201,11 @@ CHECKS = {check.__name__: check for check in [known, new, patterns, cap, expiry]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", choices=CHECKS, help="by default all, each in its own process")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--ids", type=int, default=100_000_000, help="in a stream")
-    parser.add_argument("--directory", default="build", help="on the disk to measure")
-    devices.add_flag(parser)
-    arguments = parser.parse_args()
-    torch.manual_seed(0)
+    arguments = checks.parse_arguments(parser, CHECKS)
     if arguments.check is None:
-        print(report.describe_machine(arguments.device), end="\n\n", flush=True)
-        for name in CHECKS:
-            subprocess.run([sys.executable, *sys.argv, "--check", name], check=True)
+        checks.run_each(CHECKS, arguments)
         return
     heading, *rows = CHECKS[arguments.check](arguments)
     print(markdown_table(heading, rows), end="\n\n")

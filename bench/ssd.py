@@ -3,8 +3,6 @@
 import argparse
 import os
 import resource
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,7 +14,7 @@ import torch
 from torch import Tensor
 
 import torch_tbe
-from tbe_bench import devices, engines, report
+from tbe_bench import checks, engines
 from tbe_bench.disk import bytes_on_disk, watching_the_disk
 from tbe_bench.markdown import markdown_table
 from tbe_bench.timing import median_seconds
@@ -202,16 +200,10 @@ CHECKS = {check.__name__: check for check in [cached, prefetch, large, rewrite]}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", choices=CHECKS, help="by default all, each in its own process")
-    parser.add_argument("--directory", default="build", help="on the disk to measure")
     parser.add_argument("--gigabytes", type=float, default=8, help="of rows, for the large check")
-    devices.add_flag(parser)
-    arguments = parser.parse_args()
-    torch.manual_seed(0)
+    arguments = checks.parse_arguments(parser, CHECKS)
     if arguments.check is None:
-        print(report.describe_machine(arguments.device), end="\n\n", flush=True)
-        for name in CHECKS:
-            subprocess.run([sys.executable, *sys.argv, "--check", name], check=True)
+        checks.run_each(CHECKS, arguments)
         return
     rows = [list(row) for row in CHECKS[arguments.check](arguments)]
     print(markdown_table(["", "result"], rows), end="\n\n")

@@ -45,7 +45,8 @@ def read_retention(given: Mapping[str, Any], is_hashed: bool, of: str) -> Retent
 
 def read_retentions(specs: Sequence[TableSpec], **given: Any) -> list[Retention]:
     """Each option is one value for all hashed tables, or a list with one for each table."""
-    takes_shared = [spec.is_hashed or not any(s.is_hashed for s in specs) for spec in specs]
+    has_hashed = any(spec.is_hashed for spec in specs)
+    takes_shared = [spec.is_hashed or not has_hashed for spec in specs]
     by_table = {}
     for name, value in given.items():
         if not isinstance(value, list | tuple):
