@@ -26,7 +26,7 @@ NEEDS_CUEMBED := ':!bench/cuembed.cu'
 .NOTPARALLEL:
 .PHONY: help configure build demo test test-crashes test-large test-aarch64 sanitized-package sanitize fuzz \
 	thread-sanitize coverage planted-faults cuda-report gpu-check bench bench-gpu bench-scaling \
-	bench-named bench-ssd bench-hashed bench-saving bench-sharded bench-planner bench-torchrec dist check-dist lint format clean
+	bench-named bench-ssd bench-hashed bench-serving bench-saving bench-sharded bench-planner bench-torchrec dist check-dist lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
@@ -136,6 +136,10 @@ bench-ssd: configure ## Time tables on SSD; ARGS=--help lists the flags
 bench-hashed: configure ## Time hashed tables beside static ones, and over a stream of 100M ids
 	cmake --build build/dev $(PACKAGE)
 	$(PYTHON) bench/hashed.py $(ON_CPU) $(ARGS)
+
+bench-serving: configure ## Time served tables against FBGEMM's and torch's; loading; following the trainer
+	cmake --build build/dev $(PACKAGE)
+	$(PYTHON) bench/serving.py $(ON_CPU) $(ARGS)
 
 bench-saving: configure ## Time a flush and a checkpoint, with their peak memory
 	cmake --build build/dev $(PACKAGE)

@@ -13,10 +13,18 @@ add_library(tbe_kernels SHARED
   src/cpu/radix_sort.cpp
   src/cpu/repair.cpp
   src/cpu/rows.cpp
+  src/cpu/served_rows.cpp
   src/cpu/table_gradient.cpp
   src/host/checked_batch.cpp
   src/host/pages.cpp
+  src/serving/checksums.cpp
+  src/serving/convert.cpp
+  src/serving/file.cpp
+  src/serving/layout.cpp
+  src/serving/tables.cpp
   src/siblings.cpp)
+set_property(SOURCE src/serving/tables.cpp APPEND PROPERTY INCLUDE_DIRECTORIES
+  ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(tbe_kernels PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 set_property(SOURCE src/backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS
   TBE_VERSION="${PROJECT_VERSION}"

@@ -23,6 +23,7 @@ add_library(tbe_ops SHARED
   src/ops/routes.cpp
   src/ops/row_ops.cpp
   src/ops/runtime.cpp
+  src/ops/serving_ops.cpp
   src/ops/table_layout.cpp
   src/ops/tensors.cpp)
 set_target_properties(tbe_ops PROPERTIES OUTPUT_NAME tbe)

@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
   OUTPUT_VARIABLE pybind11_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS src/bindings/cache.cpp src/bindings/module.cpp
-  src/bindings/store.cpp)
+  src/bindings/serving.cpp src/bindings/store.cpp)
 target_link_libraries(_native PRIVATE tbe_kernels)
 if(TARGET tbe_rocksdb)
   add_dependencies(_native tbe_rocksdb)

@@ -11,6 +11,7 @@ namespace tbe::cuda {
 namespace {
 
 Vectors vectors_of(const Batch& batch, const Segment& segment) {
+  if (batch.served != nullptr) return Vectors::kNarrow;
   const Table& table = batch.tables[segment.table];
   const bool has_whole_rows = with_type(table.weights.dtype, [&](auto type) {
     return has_whole_vectors<decltype(type)>(table.weights, table.dim);
@@ -81,6 +82,10 @@ class ColumnReader {
     return (decay_.active() ? decay_.factor(part.prev_iter) : 1.0F) * part.sample_weight;
   }
 
+  [[nodiscard]] static __device__ __forceinline__ Vector<kWidth> values(const Part& part) {
+    return part.packed.unpack();
+  }
+
  private:
   const Ids& ids_;
   const GlobalDecay& decay_;
@@ -92,6 +97,17 @@ struct Forward {
   BatchView batch;
   ReadOptions read;
   FaultReport report;
+  const char* const* found_rows;  // of served tables
+
+  template <class Reader>
+  [[nodiscard]] __device__ __forceinline__ Reader reader(const GlobalDecay& decay,
+                                                         const Table& table, int vector) const {
+    if constexpr (std::is_same_v<Reader, FoundRowReader<kNarrowWidth>>) {
+      return {batch.ids, found_rows, table, vector};
+    } else {
+      return {batch.ids, decay, table, vector};
+    }
+  }
 
   template <class Reader>
   [[nodiscard]] __device__ __forceinline__ GlobalDecay decay() const {
@@ -159,7 +175,7 @@ __device__ __forceinline__ void pool_bags(const Forward& forward, const Segment&
       TBE_UNROLL
       for (const auto& part : parts[bag]) {
         if (!part.has_row) continue;
-        sums[bag] = multiply_add(reader.scale(part), part.packed.unpack(), sums[bag]);
+        sums[bag] = multiply_add(reader.scale(part), reader.values(part), sums[bag]);
       }
     }
   };
@@ -197,7 +213,7 @@ __global__ void __launch_bounds__(kBlockThreads, blocks_with_registers(kBags > 1
   const auto first_bag = static_cast<unsigned>(segment.first_bag) + place.share * kBags;
   if (first_bag >= static_cast<unsigned>(segment.end_bag)) return;
   const GlobalDecay decay = forward.decay<Reader>();
-  pool_bags<kBags>(forward, segment, first_bag, Reader(batch.ids, decay, table, place.vector));
+  pool_bags<kBags>(forward, segment, first_bag, forward.reader<Reader>(decay, table, place.vector));
 }
 
 // Copies the reader's columns of the ids in [first, end). Unless `is_read`, they become zeros.
@@ -213,7 +229,7 @@ __device__ __forceinline__ void copy_ids(const Forward& forward, const Reader& r
     Vector<Reader::kWidth> rows[kInFlight];
     TBE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      rows[i] = parts[i].packed.unpack();
+      rows[i] = reader.values(parts[i]);
       if (Reader::kIsScaled && parts[i].has_row) rows[i] = reader.scale(parts[i]) * rows[i];
     }
     forward.store<kInFlight>(reader, int64_t{first} * dim, dim, left, rows);
@@ -239,8 +255,8 @@ __global__ void __launch_bounds__(kBlockThreads, blocks_with_registers(Reader::k
       end = lesser<unsigned>(last_end, batch.offsets[segment.end_bag]);
       table = segment.table;
     }
-    copy_ids(forward, Reader(batch.ids, decay, batch.tables[table], place.vector), dim, first, end,
-             is_in_a_bag);
+    copy_ids(forward, forward.reader<Reader>(decay, batch.tables[table], place.vector), dim, first,
+             end, is_in_a_bag);
     first = end;
   }
 }
@@ -263,9 +279,10 @@ void launch_copy(const Stream& stream, const Forward& forward, int dim) {
                 {}, forward, dim, ids_per_thread);
 }
 
-// Calls `body` with the Tag of the ColumnReader for these vectors of the batch.
+// Calls `body` with the Tag of the reader for these vectors of the batch.
 template <class Body>
 void with_reader(const Batch& batch, const ReadOptions& read, Vectors vectors, Body&& body) {
+  if (batch.served != nullptr) return body(Tag<FoundRowReader<kNarrowWidth>>{});
   with_type(batch.tables[0].weights.dtype, [&](auto weight) {
     batch.ids.indices.visit([&](const auto* indices) {
       using Weight = decltype(weight);
@@ -284,7 +301,9 @@ void with_reader(const Batch& batch, const ReadOptions& read, Vectors vectors, B
 }  // namespace
 
 Pooler::Pooler(const Batch& batch, Scratch& scratch)
-    : batch_(batch), has_short_bags_(batch.ids.indices.size < kShortBag * batch.ids.bags()) {
+    : batch_(batch),
+      finder_(batch, scratch),
+      has_short_bags_(batch.ids.indices.size < kShortBag * batch.ids.bags()) {
   if (batch.ids.pooling == Pooling::kSequence) return;
   share_out(Vectors::kWhole, whole_, scratch);
   share_out(Vectors::kNarrow, narrow_, scratch);
@@ -307,6 +326,7 @@ void Pooler::share_out(Vectors vectors, Shares& shares, Scratch& scratch) const 
 
 void Pooler::launch(const Stream& stream, const BatchView& view, const ReadOptions& read,
                     const FaultReport& report) const {
+  const char* const* found_rows = finder_.launch(stream, view);
   if (batch_.ids.pooling == Pooling::kSequence) {
     const auto is_whole = [&](const Segment& segment) {
       return vectors_of(batch_, segment) == Vectors::kWhole;
@@ -314,13 +334,14 @@ void Pooler::launch(const Stream& stream, const BatchView& view, const ReadOptio
     const bool are_whole = !batch_.segments.empty() &&
                            std::all_of(batch_.segments.begin(), batch_.segments.end(), is_whole);
     return with_reader(batch_, read, are_whole ? Vectors::kWhole : Vectors::kNarrow, [&](auto tag) {
-      launch_copy<typename decltype(tag)::Type>(stream, {view, read, report}, batch_.tables[0].dim);
+      launch_copy<typename decltype(tag)::Type>(stream, {view, read, report, found_rows},
+                                                batch_.tables[0].dim);
     });
   }
   const auto pool = [&](Vectors vectors, const Shares& shares, const FaultReport& its_report) {
     with_reader(batch_, read, vectors, [&](auto tag) {
-      launch_pool<typename decltype(tag)::Type>(stream, {view, read, its_report}, shares,
-                                                has_short_bags_);
+      launch_pool<typename decltype(tag)::Type>(stream, {view, read, its_report, found_rows},
+                                                shares, has_short_bags_);
     });
   };
   if (narrow_.warps == 0) return pool(Vectors::kWhole, whole_, report);

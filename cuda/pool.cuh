@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fault_tally.cuh"
-#include "scratch.cuh"
+#include "served_rows.cuh"
 
 namespace tbe::cuda {
 
@@ -30,6 +30,7 @@ class Pooler {
   void share_out(Vectors vectors, Shares& shares, Scratch& scratch) const;
 
   const Batch& batch_;
+  ServedRowFinder finder_;
   bool has_short_bags_;
   Shares whole_;
   Shares narrow_;

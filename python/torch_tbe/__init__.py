@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import optim, torchrec
+from . import optim, serving, torchrec
 from ._config.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -62,5 +62,6 @@ __all__ = [
     "optim",
     "optimizer",
     "pack_bags",
+    "serving",
     "torchrec",
 ]

@@ -46,6 +46,12 @@ def never_compile(function: _Function) -> _Function:
     return function
 
 
+def runs_while_tracing(function: _Function) -> _Function:
+    """Like ``torch.compiler.assume_constant_result``: the compiler calls it, untraced."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def static_integers(values: Sequence[Any] | Tensor) -> Tensor:
     """An int64 tensor on the host, whose shape the compiler will not tie to that of a batch."""
     tensor = torch.as_tensor(values, dtype=torch.int64, device="cpu")

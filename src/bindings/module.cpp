@@ -4,6 +4,7 @@
 
 #include "backends.h"
 #include "bindings/cache.h"
+#include "bindings/serving.h"
 #include "bindings/store.h"
 #include "core/rules.h"
 #include "core/size_limits.h"
@@ -54,6 +55,7 @@ py::dict to_dict(const BuildInfo& info) {
 PYBIND11_MODULE(_native, module) {
   tbe::bind_store(module);
   tbe::bind_cache(module);
+  tbe::bind_serving(module);
   module.attr("MAX_IDS") = tbe::kMaxIds;
   module.attr("MAX_DIM") = tbe::kMaxDim;
   module.attr("MAX_ROWS") = tbe::kMaxRows;

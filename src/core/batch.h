@@ -85,14 +85,16 @@ struct Output {
 };
 
 class Grouping;
+struct ServedTables;
 
-// Everything but `tables`, `segments` and `grouping` themselves lies in the back end's memory.
+// All that `tables`, `ids` and `output` point to lies in the back end's memory.
 struct Batch {
-  std::vector<Table> tables;      // all with weights of one dtype
+  std::vector<Table> tables;      // unless they are served, all with weights of one dtype
   std::vector<Segment> segments;  // in the order of the bags, covering them all
   Ids ids;
   Output output;
-  Grouping* grouping = nullptr;  // from Backend::lookup_and_group
+  Grouping* grouping = nullptr;          // from Backend::lookup_and_group
+  const ServedTables* served = nullptr;  // only for Backend::lookup; it says where the rows lie
 
   // Of a contiguous output.
   [[nodiscard]] TBE_EXPORT int64_t output_bytes() const;

@@ -21,6 +21,7 @@ struct RowArray {
   char* base = nullptr;
   int32_t stride = 0;  // in bytes
   DType dtype = DType::kFloat32;
+  uint8_t code_bits = 0;  // set only for the quantised rows of a served table
 
   template <class T = char>
   [[nodiscard]] TBE_INLINE T* row(int64_t index) const {

@@ -6,9 +6,11 @@
 
 #include "core/faults.h"
 #include "core/size_limits.h"
+#include "cpu/served_rows.h"
 #include "cpu/tuning.h"
 #include "host/checked_batch.h"
 #include "host/prefetch.h"
+#include "serving/checksums.h"
 
 namespace tbe::cpu {
 namespace {
@@ -53,20 +55,34 @@ std::vector<Task> split_into_tasks(const BatchView& batch, int64_t items_per_tas
 // One worker's means to turn ids into a RowList.
 class Resolver {
  public:
-  RowList resolve(const BatchView& batch, const Task& task, const DecayFactors& decay) {
+  RowList resolve(const BatchView& batch, const Task& task, const DecayFactors& decay,
+                  const ServedTables* served) {
     const Table& table = batch.tables[task.segment->table];
     const int64_t count = task.ids();
     auto* rows = rows_.get<const void*>(count + kMaxRowsAhead);
     std::fill_n(rows + count, kMaxRowsAhead, kZeroRow);
     const float* weights = batch.ids.sample_weights;
-    RowList list = {rows, weights == nullptr ? nullptr : weights + task.first_id,
-                    table.weights.dtype, table.dim, table.weights.aligned_to(64)};
+    RowList list = {rows,
+                    weights == nullptr ? nullptr : weights + task.first_id,
+                    table.weights.dtype,
+                    table.dim,
+                    table.weights.aligned_to(64),
+                    table.weights.code_bits};
     batch.ids.indices.visit([&](const auto* all) {
       const auto* indices = all + task.first_id;
       host::prefetch(indices, count * int64_t{sizeof(*indices)});
-      const bool is_plain = find_rows(table, indices, count, rows);
+      bool is_plain = true;
+      if (served == nullptr) {
+        is_plain = find_rows(table, indices, count, rows);
+      } else {
+        const auto found =
+            finder_.find(*served, task.segment->table, table,
+                         {indices, count, batch.ids.indices.is_64_bit}, kZeroRow, rows);
+        is_plain = found.has_all_rows;
+        saw_bad_index_ |= found.saw_bad_index;
+      }
       if (decay.active() || (!is_plain && (weights != nullptr || scales_padding_))) {
-        list.scales = find_scales(table, indices, count, list.scales, decay);
+        list.scales = find_scales(table, indices, count, list, decay);
       }
     });
     return list;
@@ -100,23 +116,24 @@ class Resolver {
 
   template <class Index>
   const float* find_scales(const Table table, const Index* indices, int64_t count,
-                           const float* weights, const DecayFactors& decay) {
+                           const RowList& list, const DecayFactors& decay) {
     auto* scales = scales_.get<float>(count);
     for (int64_t i = 0; i < count; ++i) {
       const int64_t row = table.row_of(indices[i]);
-      float scale = weights == nullptr ? 1.0F : weights[i];
+      float scale = list.scales == nullptr ? 1.0F : list.scales[i];
       if (decay.active()) {
         const int64_t later = indices[std::min(i + kMaxRowsAhead, count - 1)];
         if (table.contains(later)) host::prefetch(table.prev_iter.row(later));
         if (row != kNoRow) scale *= decay.factor(*table.prev_iter.row<int64_t>(row));
       }
-      scales[i] = row == kNoRow ? 0 : scale;
+      scales[i] = list.rows[i] == kZeroRow ? 0 : scale;
     }
     return scales;
   }
 
   alignas(64) host::Scratch rows_;
   host::Scratch scales_;
+  ServedRowFinder finder_;
   bool scales_padding_ = false;
   bool saw_bad_index_ = false;
 };
@@ -133,8 +150,8 @@ Workspace& workspace() {
 
 // Calls body(task, bags) for every task, and returns whether an index was bad.
 template <class Body>
-bool for_each_task(const host::CheckedBatch& batch, const ReadOptions& read, bool scales_padding,
-                   Runtime& runtime, Body&& body) {
+bool for_each_task(const host::CheckedBatch& batch, const ServedTables* served,
+                   const ReadOptions& read, bool scales_padding, Runtime& runtime, Body&& body) {
   const host::Team team = batch.team(runtime);
   const int64_t share = (batch.ids.indices.size + batch.ids.bags()) / team.size();
   const auto tasks = split_into_tasks(batch, std::clamp<int64_t>(share, 1, host::kLookupTaskItems));
@@ -149,7 +166,7 @@ bool for_each_task(const host::CheckedBatch& batch, const ReadOptions& read, boo
     const Segment& segment = *task.segment;
     const int64_t first_output =
         is_sequence ? segment.output_of_id(task.first_id) : segment.output_of_bag(task.first_bag);
-    body(task, PoolTask{resolvers[worker].resolve(batch, task, decay),
+    body(task, PoolTask{resolvers[worker].resolve(batch, task, decay, served),
                         is_sequence ? nullptr : batch.offsets + task.first_bag,
                         is_sequence ? task.ids() : task.end_bag - task.first_bag,
                         batch.ids.pooling == Pooling::kMean,
@@ -175,14 +192,17 @@ void lookup(const Kernels& kernels, const Batch& batch, const ReadOptions& read,
             const BoundsCheck& check, Runtime& runtime) {
   const host::CheckedBatch checked(batch, workspace().offsets);
   const bool is_large = batch.output_bytes() >= kMinStreamedOutputBytes;
-  const bool saw_bad_index =
-      for_each_task(checked, read, false, runtime, [&](const Task& /*task*/, PoolTask bags) {
+  const bool saw_bad_index = for_each_task(
+      checked, batch.served, read, false, runtime, [&](const Task& /*task*/, PoolTask bags) {
         bags.bypass_cache = is_large && bags.writes_whole_lines();
         kernels.pool(bags);
       });
   if (batch.ids.pooling == Pooling::kSequence) {
     clear_outside_bags(checked, batch.output.data,
                        int64_t{batch.tables[0].dim} * size_of(batch.output.dtype));
+  }
+  if (batch.served != nullptr && batch.served->checker != nullptr) {
+    batch.served->checker->throw_if_damaged();
   }
   if (!saw_bad_index && !checked.has_bad_offsets) return;
   const Faults faults = checked.find_faults(check.mode);
@@ -195,7 +215,7 @@ void sample_weight_gradient(const Kernels& kernels, const Batch& batch, float ma
                             const ReadOptions& read, const bool* wanted, float* gradient,
                             Runtime& runtime) {
   const host::CheckedBatch checked(batch, workspace().offsets);
-  for_each_task(checked, read, true, runtime, [&](const Task& task, const PoolTask& bags) {
+  for_each_task(checked, nullptr, read, true, runtime, [&](const Task& task, const PoolTask& bags) {
     if (wanted == nullptr || wanted[task.segment->feature]) {
       kernels.dot({bags, max_gradient, gradient + task.first_id});
     } else {

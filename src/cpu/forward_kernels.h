@@ -17,24 +17,37 @@ class ListedRows {
 
   TBE_INLINE explicit ListedRows(const RowList& list)
       : list_(list), ahead_(rows_ahead(kLinesAheadForward, row_bytes())) {
-    for (int i = 0; i < ahead_; ++i) host::prefetch(row(i), row_bytes());
+    for (int i = 0; i < ahead_; ++i) host::prefetch(list_.rows[i], row_bytes());
   }
 
-  [[nodiscard]] TBE_INLINE const T* row(int64_t i) const {
-    return static_cast<const T*>(list_.rows[i]);
+  [[nodiscard]] TBE_INLINE auto row(int64_t i) const {
+    if constexpr (kIsCode<T>) {
+      return CodePointer<kBitsOf<T>>::to_row(list_.rows[i]);
+    } else {
+      return static_cast<const T*>(list_.rows[i]);
+    }
   }
 
   [[nodiscard]] TBE_INLINE float scale(int64_t i) const { return list_.scales[i]; }
 
   template <int kBytes>
   TBE_INLINE void prefetch(int64_t i, int column) const {
-    host::prefetch_bytes<kBytes>(row(i + ahead_) + column, list_.starts_on_cache_lines);
+    const char* later = static_cast<const char*>(list_.rows[i + ahead_]);
+    host::prefetch_bytes<kHeaderBytes + kBytes>(
+        later + static_cast<unsigned>(column) * kBitsOf<T> / 8,
+        !kIsCode<T> && list_.starts_on_cache_lines);
   }
 
-  TBE_INLINE void prefetch_whole(int64_t i) const { host::prefetch(row(i + ahead_), row_bytes()); }
+  TBE_INLINE void prefetch_whole(int64_t i) const {
+    host::prefetch(list_.rows[i + ahead_], row_bytes());
+  }
 
  private:
-  [[nodiscard]] TBE_INLINE int row_bytes() const { return list_.dim * int{sizeof(T)}; }
+  static constexpr int kHeaderBytes = kIsCode<T> ? kScaleAndBiasBytes : 0;
+
+  [[nodiscard]] TBE_INLINE int row_bytes() const {
+    return kHeaderBytes + divide_up(list_.dim * kBitsOf<T>, 8);
+  }
 
   RowList list_;
   int ahead_;
@@ -76,7 +89,7 @@ static __attribute__((noinline)) void pool_bags(const PoolTask& task, const Shap
 }
 
 static void pool(const PoolTask& task) {
-  with_type(task.source.dtype, [&](auto type) TBE_LAMBDA {
+  with_row_type(task.source.dtype, task.source.code_bits, [&](auto type) TBE_LAMBDA {
     with_row_shape(task.source.dim, [&](auto shape) TBE_LAMBDA {
       if (task.source.scales == nullptr) {
         pool_bags<ListedRows<decltype(type), false>>(task, shape);

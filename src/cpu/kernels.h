@@ -17,6 +17,7 @@ struct RowList {
   DType dtype;
   int dim;
   bool starts_on_cache_lines;
+  int code_bits = 0;  // if set, the rows are quantised; only `pool` takes those
 };
 
 // Bag b sums the rows from bounds[b] - bounds[0] to bounds[b + 1] - bounds[0].

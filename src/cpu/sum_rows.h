@@ -5,7 +5,7 @@
 // that part of a later row.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/quantised_rows.h"
 
 namespace tbe::cpu::TBE_CPU_TARGET {
 
@@ -19,11 +19,11 @@ template <int kWhole, bool kTail, class Rows>
 TBE_INLINE void sum_tile(const Rows& rows, int64_t begin, int64_t end, int column, int tail,
                          float factor, float* sum) {
   constexpr int kVectors = kWhole + (kTail ? 1 : 0);
-  constexpr int kBytes = kVectors * kLanes * int{sizeof(typename Rows::Element)};
+  constexpr int kBytes = kVectors * kLanes * kBitsOf<typename Rows::Element> / 8;
   Floats totals[kVectors] = {};
   for (int64_t i = begin; i < end; ++i) {
     rows.template prefetch<kBytes>(i, column);
-    const auto* row = rows.row(i) + column;
+    const auto row = rows.row(i) + column;
     const float scale = Rows::kScaled ? rows.scale(i) : 1.0F;
     TBE_UNROLL
     for (int64_t v = 0; v < kVectors; ++v) {

@@ -21,10 +21,22 @@ Device device_of(const BatchArguments& arguments) {
 
 Call::Call(const BatchArguments& arguments, const Quantities& quantities)
     : device_(device_of(arguments)), runtime_(device_), batch_sizes_(arguments.batch_sizes) {
+  batch_.tables = read_tables(arguments.buffers, arguments.tables, quantities, runtime_);
+  read_ids(arguments);
+}
+
+Call::Call(const BatchArguments& arguments, serving::Layout& layout)
+    : device_(device_of(arguments)), runtime_(device_), batch_sizes_(arguments.batch_sizes) {
+  layout = read_served_tables(arguments.buffers, arguments.tables, device_);
+  batch_.tables = std::move(layout.tables);
+  batch_.served = &layout.served;
+  read_ids(arguments);
+}
+
+void Call::read_ids(const BatchArguments& arguments) {
   require(0 <= arguments.pooling_mode && arguments.pooling_mode <= 2, "pooling_mode is ",
           arguments.pooling_mode, "; allowed are 0 (SUM), 1 (MEAN) and 2 (NONE)");
   batch_.ids.pooling = static_cast<Pooling>(arguments.pooling_mode);
-  batch_.tables = read_tables(arguments.buffers, arguments.tables, quantities, runtime_);
   feature_tables_ = read_feature_tables(arguments.feature_tables, batch_.tables.size());
 
   kept_.reserve(4);

@@ -23,6 +23,9 @@ class Call {
  public:
   Call(const BatchArguments& arguments, const Quantities& quantities);
 
+  // For served tables, which it reads into `layout`.
+  Call(const BatchArguments& arguments, serving::Layout& layout);
+
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] const Batch& batch() const { return batch_; }
   [[nodiscard]] const Shape& output_shape() const { return output_shape_; }
@@ -40,6 +43,7 @@ class Call {
   void require_ids_outside(const std::vector<Tensor>& buffers) const;
 
  private:
+  void read_ids(const BatchArguments& arguments);
   IntArray read_integers(const char* name, const Tensor& tensor);
   void read_sample_weights(const Tensor& weights);
   [[nodiscard]] Shape fixed_output_shape() const;

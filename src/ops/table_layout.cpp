@@ -118,6 +118,14 @@ void require_description(const char* name, const Tensor& tensor) {
   require_rank(name, tensor, 2);
 }
 
+int64_t count_tables(const Tensor& tables) {
+  require_description("tables", tables);
+  const int64_t count = tables.size(0);
+  require(1 <= count && count <= kMaxTables, "there are ", count, " tables; allowed are 1 to ",
+          kMaxTables);
+  return count;
+}
+
 void read_row_ids(const Tensor& row_ids, const LayoutReader& reader, std::vector<Table>& tables) {
   require_description("row_ids", row_ids);
   const Shape shape = {static_cast<int64_t>(tables.size()), kColumnsPerQuantity};
@@ -146,11 +154,8 @@ char* address_of(const Tensor& buffer, TorchRuntime& runtime) {
 
 std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor& tables,
                                const Quantities& quantities, TorchRuntime& runtime) {
-  require_description("tables", tables);
-  const int64_t count = tables.size(0);
+  const int64_t count = count_tables(tables);
   const int64_t columns = tables.size(1);
-  require(1 <= count && count <= kMaxTables, "there are ", count, " tables; allowed are 1 to ",
-          kMaxTables);
   const size_t states = quantities.rule == nullptr ? 0 : quantities.rule->states.size();
   const auto needed = static_cast<int64_t>(
       kLeadingColumns + kColumnsPerQuantity * (1 + states + (quantities.prev_iter ? 1 : 0)));
@@ -172,6 +177,33 @@ std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor&
   }
   if (quantities.row_ids != nullptr) read_row_ids(*quantities.row_ids, reader, result);
   return result;
+}
+
+serving::Layout read_served_tables(const std::vector<Tensor>& buffers, const Tensor& tables,
+                                   const Device& device) {
+  const int64_t count = count_tables(tables);
+  const int64_t columns =
+      serving::kTableColumns + serving::kLayerColumns * static_cast<int64_t>(buffers.size());
+  require(tables.size(1) == columns, "tables has ", tables.size(1), " columns; with ",
+          buffers.size(), " buffers it must have ", columns);
+  std::vector<std::string_view> bytes;
+  bytes.reserve(buffers.size());
+  for (const Tensor& buffer : buffers) {
+    require_device("each of buffers", buffer, device);
+    require_type("each of buffers", buffer, ScalarType::Byte);
+    require(buffer.is_contiguous(), "each of buffers must be contiguous");
+    bytes.emplace_back(static_cast<const char*>(buffer.const_data_ptr()), buffer.numel());
+  }
+  const Tensor packed = as_contiguous(tables);
+  const auto* values = static_cast<const int64_t*>(aligned_address("tables", packed));
+  serving::Layout layout;
+  layout.tables.reserve(count);
+  layout.served.tables.reserve(count);
+  layout.served.layers.reserve(count);
+  for (int64_t index = 0; index < count; ++index) {
+    serving::add_table(layout, values + index * columns, bytes);
+  }
+  return layout;
 }
 
 std::vector<int32_t> read_feature_tables(const Tensor& feature_tables, size_t table_count) {

@@ -4,6 +4,7 @@
 #include "core/rules.h"
 #include "core/table.h"
 #include "ops/runtime.h"
+#include "serving/layout.h"
 
 namespace tbe::ops {
 
@@ -22,6 +23,10 @@ char* address_of(const Tensor& buffer, TorchRuntime& runtime);
 // that every row of these lies inside its buffer.
 std::vector<Table> read_tables(const std::vector<Tensor>& buffers, const Tensor& tables,
                                const Quantities& quantities, TorchRuntime& runtime);
+
+// The same for the buffers of bytes and the `tables` that lookup_packed takes.
+serving::Layout read_served_tables(const std::vector<Tensor>& buffers, const Tensor& tables,
+                                   const Device& device);
 
 std::vector<int32_t> read_feature_tables(const Tensor& feature_tables, size_t table_count);
 

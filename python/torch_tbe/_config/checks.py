@@ -6,6 +6,7 @@ import operator
 import os
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,13 +37,21 @@ def non_negative(value: Any, name: str, limit: float = math.inf) -> float:
     return result
 
 
-def local_path(value: object, name: str) -> str:
-    """``value`` as the path of a directory."""
+def local_path(value: object, name: str, kind: str = "directory") -> str:
+    """``value`` as the path of a directory, or of another ``kind`` of thing."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ValueError(f"{name} is {value!r}; it must be the path of a directory")
+        raise ValueError(f"{name} is {value!r}; it must be the path of a {kind}")
     if isinstance(value, str) and re.match(r"[A-Za-z][\w+.:-]*://", value):
         raise ValueError(f"{name} is {value!r}, but a URL is not supported; give a path")
     return os.path.realpath(value)
+
+
+def device(given: torch.device | str | int | None) -> torch.device:
+    """With its index, as a tensor's has."""
+    chosen = torch.get_default_device() if given is None else torch.device(given)
+    if chosen.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {chosen}; allowed are cpu and cuda")
+    return torch.empty(0, device=chosen).device
 
 
 def dense_tensor(value: Any, name: str) -> Tensor:
@@ -61,6 +70,13 @@ def _is_shrunk(tensor: Tensor) -> bool:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     end = (int(tensor.storage_offset()) + last + 1) * tensor.itemsize
     return end > tensor.untyped_storage().nbytes()
+
+
+def name_tables_in(error: Exception, label: Callable[[int], str]) -> None:
+    """The ops know tables by number only."""
+    if error.args and isinstance(error.args[0], str):
+        text = re.sub(r"(?<=, )table (\d+)", lambda m: label(int(m[1])), error.args[0])
+        error.args = (text, *error.args[1:])
 
 
 def warn(message: str) -> None:

@@ -65,6 +65,7 @@ class Options:
     optimizer_key: str | None = field(default=None, metadata=_checked_by(_optional_text))
     update_on: str = field(default="backward", metadata=_checked_by(_update_on))
     skip_non_finite: bool = field(default=False, metadata=_checked_by(_flag))
+    track_changes: bool = field(default=False, metadata=_checked_by(_flag))
 
     @property
     def weights(self) -> Quantity:

@@ -6,6 +6,7 @@ serves any mix of features, and their gradients join in one update.
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +16,16 @@ from torch import Tensor
 from .._config.enums import PoolingMode
 from .._config.ids import tensor_of
 from .._config.table import Feature
+from .._ops import Batch
 from .._ops import features as op
 from .._torch_internals import jagged_parts
 from .jagged import is_keyed_jagged
 from .pack_bags import as_ids
+
+AFTER_FIRST_FAULT = (
+    ". Bad indices read and train row 0, and bad offsets are clamped; further cases are only "
+    "counted, in bounds_check_warning."
+)
 
 _MEAN, _NONE = PoolingMode.MEAN, PoolingMode.NONE
 _NATIVE_INTEGERS = torch.int64, torch.int32
@@ -46,6 +53,9 @@ class Ids(NamedTuple):
         if self.offsets is None or feature.pooling is not _NONE:
             return output
         return torch.nested.nested_tensor_from_jagged(output, self.offsets)
+
+
+Features = list[tuple[Feature, Ids]]
 
 
 class Packed(NamedTuple):
@@ -210,12 +220,64 @@ def _flat_weights(given: Ids) -> Tensor:
     return given.weights.flatten().float()
 
 
+def has_one_batch_size(features: Features) -> bool:
+    """Whether their outputs are matrices with equally many rows."""
+    first = None
+    for feature, ids in features:
+        shape = ids.bag_shape(feature.pooling)
+        is_nested = ids.offsets is not None and feature.pooling is _NONE
+        if len(shape) != 1 or is_nested or (first is not None and shape[0] != first):
+            return False
+        first = shape[0]
+    return True
+
+
+def as_matrix_batch(features: Features, total_dim: int) -> Batch:
+    """For all features of a lookup, if they have one batch size. Their outputs lie side by side."""
+    packed = pack(features)
+    return Batch(*packed[:3], [], output_shape=[packed.bags[0], total_dim])
+
+
+def as_flat_batch(features: Features, positions: Mapping[str, int], count: int) -> Batch:
+    """For some of the ``count`` features of a lookup. Their outputs follow each other."""
+    packed, sizes, elements = pack(features), [0] * count, 0
+    for (feature, _), bags in zip(features, packed.bags, strict=True):
+        sizes[positions[feature.name]] = bags
+        elements += bags * feature.table.dim
+    return Batch(*packed[:3], sizes, output_shape=[elements])
+
+
+def concatenated(outputs: Mapping[str, Tensor]) -> Tensor:
+    if not outputs:
+        raise ValueError("concatenate=True needs at least one feature")
+    first: Any = next(iter(outputs.values()))
+    nested: list[Any] = [each for each in outputs.values() if each.is_nested]
+    others = [each.offsets() for each in nested if each.offsets() is not nested[0].offsets()]
+    if len(nested) == len(outputs) and all(torch.equal(each, first.offsets()) for each in others):
+        values = torch.cat([each.values() for each in nested], -1)
+        return torch.nested.nested_tensor_from_jagged(values, first.offsets())
+    if any(each.shape[:-1] != first.shape[:-1] for each in outputs.values()):
+        shapes = {name: list(each.shape) for name, each in outputs.items()}
+        raise ValueError(f"concatenate=True needs outputs that differ only in dim, not {shapes}")
+    return torch.cat(list(outputs.values()), -1)
+
+
 def split_output(flat: Tensor, features: Sequence[tuple[Feature, Ids]]) -> dict[str, Tensor]:
     """Each feature's part of a flat output. Like ``nn.Embedding``'s, it may be changed in place."""
     sizes = [math.prod(ids.bag_shape(each.pooling)) * each.table.dim for each, ids in features]
     # It is unsafe only if ``flat`` itself is changed, which nobody else has.
     parts = [flat] * len(sizes) if len(sizes) < 2 else flat.unsafe_split_with_sizes(sizes)
     return {feature.name: part for (feature, _), part in zip(features, parts, strict=True)}
+
+
+def name_features_in(fault: str, features: Sequence[Feature]) -> str:
+    """The ops know features and tables by number only."""
+
+    def with_names(numbers: re.Match[str]) -> str:
+        name, _, table, _ = features[int(numbers[1])]
+        return f"(feature {name!r}, table {table.name!r})"
+
+    return re.sub(r"\(feature (\d+), table \d+\)", with_names, fault)
 
 
 def explain_fault(features: Iterable[tuple[Feature, Ids]], device: torch.device) -> str | None:

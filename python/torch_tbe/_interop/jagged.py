@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._config.enums import PoolingMode
+from .._config.table import Feature
 from .._ops import split_by_feature
-from .._tables.table_set import BatchSizes
+from .._ops.batch import BatchSizes
 
 
 def is_keyed_jagged(value: object) -> bool:
@@ -29,8 +31,15 @@ def read_keyed_jagged(
     return batch.values(), batch.offsets(), sample_weights, sizes
 
 
-def require_keys(batch: Any, feature_table_map: Sequence[int], names: Sequence[str] | None) -> None:
+def require_keys(
+    batch: Any, offsets: object, feature_table_map: Sequence[int], names: Sequence[str] | None
+) -> None:
     """Keys go to features by position. A key that is a table's name must go to that table."""
+    if offsets is not None or not is_keyed_jagged(batch):
+        raise TypeError(
+            "indices and offsets must be tensors, or indices alone a KeyedJaggedTensor; "
+            "pack_bags makes them from lists"
+        )
     keys = list(batch.keys())
     if len(keys) != len(feature_table_map):
         raise ValueError(f"the keys are {keys}, but there are {len(feature_table_map)} features")
@@ -41,6 +50,22 @@ def require_keys(batch: Any, feature_table_map: Sequence[int], names: Sequence[s
                 f"{[names[each] for each in feature_table_map]}: key {key!r} at position {feature} "
                 f"would read table {names[table]!r}; reorder them with permute()"
             )
+
+
+def read_for_one_rank(
+    batch: Any, sample_weights: Tensor | None, sizes: Any, features: Sequence[Feature]
+) -> tuple[Any, ...]:
+    """As ``read_keyed_jagged``, for keys that name the features, and with a size for each."""
+    names = [feature.name for feature in features]
+    if list(batch.keys()) != names:
+        raise ValueError(f"the keys are {list(batch.keys())}, but the features are {names}")
+    if batch.inverse_indices_or_none() is not None:
+        if any(feature.pooling == PoolingMode.NONE for feature in features):
+            raise ValueError("inverse_indices is not supported with a sequence table")
+        if any(len(per_rank) != 1 for per_rank in batch.stride_per_key_per_rank()):
+            raise ValueError("inverse_indices needs one stride per key: that of this rank")
+    *tensors, sizes = read_keyed_jagged(batch, sample_weights, sizes)
+    return *tensors, None if sizes is None else list(map(sum, sizes))
 
 
 def restore_duplicates(output: Tensor, batch: Any, dims: Sequence[int]) -> Tensor:

@@ -13,23 +13,27 @@ from .._config.entries import ANCHOR_NAME
 from .._config.enums import SPARSE_TYPES, BoundsCheckMode, PoolingMode, SparseType, WeightDecayMode
 from .._config.optim_type import OptimType
 from .._config.specs import TableSpec, move_specs
-from .._interop import fbgemm_arguments, jagged
+from .._interop import fbgemm_arguments, jagged, moves
 from .._interop.replicas import Replicas, refuse_replicas
 from .._interop.wrappers import KnowsItsWrappers
+from .._ops.batch import BatchSizes
+from .._ranks import Ranks
 from .._storage.clock import CLOCK_TYPES
 from .._storage.module_tensors import ModuleTensors
 from .._tables import parameters
 from .._tables.pending_parameter import PendingParameters
-from .._tables.table_set import BatchSizes, HasTableSet, TableSet
+from .._tables.table_set import HasTableSet, TableSet
 from .._torch_internals import uncompiled
-from . import moves
+from ..serving._export import ExportMethods
+from ..serving._schema import Schema
+from ..serving._source import Source, TablePart
 
 _Self = TypeVar("_Self", bound="TablesModule[Any]")
 _View = TypeVar("_View")
 _TABLES_IN_REPR = 8
 
 
-class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
+class TablesModule(HasTableSet, KnowsItsWrappers, ExportMethods, Generic[_View]):
     """A subclass makes a ``TableSet`` over ``_tensors()``, and passes it to ``_hold``."""
 
     learning_rate_tensor: Tensor
@@ -43,6 +47,7 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
     def _hold(self, tables: TableSet, has_parameters: bool = True) -> None:
         """Without ``has_parameters``, a parent has the anchor and lists the pending gradient."""
         self.table_set = tables
+        self._ranks = Ranks(torch.device("cpu"))  # a world of one, which sends nothing
         self._embedding_specs = tables.storage.specs
         self._non_persistent_buffers_set.update(tables.counters)
         if tables.is_fused and has_parameters:
@@ -136,12 +141,7 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
     def _read_jagged(
         self, batch: object, offsets: object, weights: Tensor | None, sizes: BatchSizes | None
     ) -> tuple[Tensor, Tensor, Tensor | None, BatchSizes | None]:
-        if offsets is not None or not jagged.is_keyed_jagged(batch):
-            raise TypeError(
-                "indices and offsets must be tensors, or indices alone a KeyedJaggedTensor; "
-                "pack_bags makes them from lists"
-            )
-        jagged.require_keys(batch, self.feature_table_map, self.table_names)
+        jagged.require_keys(batch, offsets, self.feature_table_map, self.table_names)
         return jagged.read_keyed_jagged(batch, weights, sizes)
 
     def _read_feature_flags(self, flags: Tensor) -> Tensor:
@@ -319,6 +319,16 @@ class TablesModule(HasTableSet, KnowsItsWrappers, Generic[_View]):
     @stochastic_rounding.setter
     def stochastic_rounding(self, is_on: bool) -> None:
         self.table_set.change(stochastic_rounding=bool(is_on))
+
+    def _source(self) -> Source:
+        tables, options = self.table_set, self.table_set.options
+        parts = [TablePart(tables, table) for table in range(len(self._embedding_specs))]
+        pooling = options.pooling_mode.name.lower()
+        features = [(str(f), str(f), t, pooling) for f, t in enumerate(options.feature_table_map)]
+        names = dict(enumerate(options.table_names or []))
+        served = [part.describe(names.get(table)) for table, part in enumerate(parts)]
+        schema = Schema.of("flat", served, features, options.output_dtype, options)
+        return Source(schema, parts, self._ranks)
 
     def _describe_table(self, table: int) -> str:
         spec = self._embedding_specs[table]

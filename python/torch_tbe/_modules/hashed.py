@@ -1,7 +1,6 @@
 """The methods that every module has for its hashed tables."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from .._config.ids import keys_of, tensor_of
 from .._config.specs import MAX_STORED_ROWS
 from .._interop.pack_bags import as_ids
 from .._interrupts import uninterrupted
+from .._ranks import Ranks
 from .._storage.usage import Usage, most_counted
 
 TableKey = str | int
@@ -20,24 +20,11 @@ TableKey = str | int
 class HashedTableMethods:
     """With sharded tables, all ranks call each method. Their ids may differ."""
 
+    _ranks: Ranks
+
     def _hashed_tables(self) -> Mapping[TableKey, Usage]:
         """Under each key that names one."""
         raise NotImplementedError
-
-    def _together(self) -> AbstractContextManager[None]:
-        """If the body raises on one rank, then all ranks raise."""
-        return nullcontext()
-
-    def _require_same_call(self, call: str) -> None:
-        """Raises on all ranks unless all make it."""
-
-    def _gather(self, own: Tensor) -> list[Tensor]:
-        """Each rank's tensor."""
-        return [own]
-
-    def _scatter(self, parts: list[Tensor]) -> list[Tensor]:
-        """Sends each rank its part, and returns the parts for this rank."""
-        return parts
 
     def num_rows(self, table: TableKey | None = None) -> int:
         """How many rows a hashed table has. It reads none of them.
@@ -47,9 +34,9 @@ class HashedTableMethods:
                 table is hashed.
         """
         usage = self._usage(table, "num_rows")
-        with self._together():
+        with self._ranks.together():
             own = torch.tensor([usage.num_rows()], device="cpu")
-        return int(sum(self._gather(own)))
+        return int(sum(self._ranks.gather_parts(own)))
 
     def counts(self, ids: Any, table: TableKey | None = None) -> Tensor:
         """How often each id has been seen in training, before its admission too; 0 if it is gone.
@@ -85,10 +72,10 @@ class HashedTableMethods:
             ``[k]``, or less if the table has fewer rows, as int64 on the host.
         """
         usage = self._usage(table, f"hottest({k!r})")
-        with self._together():
+        with self._ranks.together():
             k = checks.integer(k, "k", 0, MAX_STORED_ROWS)
             own = usage.hottest(k)
-        return most_counted(torch.cat(self._gather(own)), k)[:, 0].contiguous()
+        return most_counted(torch.cat(self._ranks.gather_parts(own)), k)[:, 0].contiguous()
 
     def delete(self, ids: Any, table: TableKey | None = None) -> None:
         """Forgets these ids, with their rows, states and counts. Unknown ones are passed over.
@@ -97,25 +84,25 @@ class HashedTableMethods:
             ids, table: As for ``counts``.
         """
         usage = self._usage(table, "delete")
-        with self._together():
+        with self._ranks.together():
             keys = _read_keys(ids)
         with uninterrupted():
-            keys = torch.cat(self._gather(keys.flatten()))
-            with self._together():
+            keys = torch.cat(self._ranks.gather_parts(keys.flatten()))
+            with self._ranks.together():
                 usage.delete(keys)
 
     def _counts_and_steps(self, ids: Any, table: TableKey | None) -> Tensor:
         """Only its owner knows an id, and the answers of the other ranks are lower."""
         usage = self._usage(table, "counts or last_seen")
-        with self._together():
+        with self._ranks.together():
             keys = _read_keys(ids)
-        asked = self._gather(keys.flatten())
-        with self._together():
+        asked = self._ranks.gather_parts(keys.flatten())
+        with self._ranks.together():
             answers = [usage.counts_and_steps(each) for each in asked]
-        return torch.stack(self._scatter(answers)).amax(0).view(*keys.shape, 2)
+        return torch.stack(self._ranks.exchange_parts(answers)).amax(0).view(*keys.shape, 2)
 
     def _usage(self, table: TableKey | None, call: str) -> Usage:
-        self._require_same_call(f"{call} of table {table!r}")
+        self._ranks.require_same("their call", [f"{call} of table {table!r}"])
         tables = self._hashed_tables()
         if not tables:
             raise ValueError("none of the tables is hashed; None for its rows makes one so")

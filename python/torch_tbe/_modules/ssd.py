@@ -17,13 +17,14 @@ from .._config.retention import read_retentions
 from .._config.specs import MAX_STORED_ROWS, TableSpec, move_specs, read_specs
 from .._config.store_options import Path, read_store_options
 from .._interop import fbgemm_arguments
+from .._ops.batch import BatchSizes
 from .._storage.cache import CacheStats
 from .._storage.clock import CLOCK_TYPES, Clock
 from .._storage.rows_view import RowsView
 from .._storage.store_group import Flush
 from .._storage.stored import StoredStorage
 from .._storage.usage import Usage
-from .._tables.table_set import BatchSizes, TableSet
+from .._tables.table_set import TableSet
 from .._tables.transaction import Transaction
 from ..optim import KeyValueEmbeddingFusedOptimizer
 from . import ssd_state_dict
@@ -57,7 +58,7 @@ class SSDTableBatchedEmbeddingBags(TablesModule[RowsView], HashedTableMethods):
         optimizer: Any but ``NONE``.
         device: ``cpu`` or ``cuda``.
         options: Those of ``TableBatchedEmbeddingBags`` for names, precision, pooling, bounds, the
-            optimizer, weight decay, ``update_on`` and ``skip_non_finite``.
+            optimizer, weight decay, ``update_on``, ``skip_non_finite`` and ``track_changes``.
 
     Shape:
         - Input: ``indices`` of shape ``[ids]`` and ``offsets`` of shape ``[features * bags + 1]``.

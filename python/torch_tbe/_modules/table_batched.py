@@ -22,11 +22,12 @@ from .._config.specs import read_specs
 from .._config.split_state import SplitState
 from .._interop import embedding_bags, fbgemm_arguments
 from .._interop.pruned_rows import pruned_rows
+from .._ops.batch import BatchSizes
 from .._storage.cache import CacheStats
 from .._storage.cached import make_storage
 from .._storage.clock import Clock
 from .._tables.gradient_layout import split_gradients
-from .._tables.table_set import BatchSizes, TableSet
+from .._tables.table_set import TableSet
 from ..optim import EmbeddingFusedOptimizer
 from .flat_buffers import FlatBuffersModule, require_placements
 
@@ -63,6 +64,7 @@ class TableBatchedEmbeddingBags(FlatBuffersModule):
         optimizer_key: The key of ``fused_optimizer``, which schedules go by.
         update_on: ``"backward"``, or ``"step"`` for an update in ``fused_optimizer.step()``.
         skip_non_finite: Leaves a row as it is if its summed gradient is not finite.
+        track_changes: Lets ``save_changes`` keep served copies up to date.
         cache_load_factor, cache_sets, cache_algorithm: The row cache of ``MANAGED_CACHING`` tables
             holds this share of their rows or, if given, so many sets of 32.
         cache_reserved_memory, cache_precision, enforce_hbm, use_experimental_tbe,
@@ -155,6 +157,7 @@ class TableBatchedEmbeddingBags(FlatBuffersModule):
         optimizer_key: str | None = None,
         update_on: str = "backward",
         skip_non_finite: bool = False,
+        track_changes: bool = False,
         **hyper_parameters: float,
     ) -> None:
         given = {k: v for k, v in locals().items() if k not in ("self", "__class__", *_READ_HERE)}

@@ -9,24 +9,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _native, _ops
+from .. import _native
 from .._config import checks
-from .._config.enums import EmbeddingLocation, PoolingMode
+from .._config.enums import EmbeddingLocation
 from .._config.optim_type import OptimType
 from .._config.table import Table, location_of, retention_of, rows_of
-from .._interop.features import Packed, explain_fault, pack, split_output
+from .._interop.features import (
+    Features,
+    as_flat_batch,
+    as_matrix_batch,
+    concatenated,
+    explain_fault,
+    has_one_batch_size,
+    split_output,
+)
+from .._interop.moves import effect_of
 from .._interop.replicas import Replicas, refuse_replicas
-from .._modules.moves import effect_of
+from .._ranks import Ranks
 from .._tables.table_set import BOUNDS_CHECK_WARNING
 from .._tables.transaction import Transaction
-from ..distributed._named_tables import Features, NamedTables, concatenated, read_device
+from ..distributed._named_tables import NamedTables
 from ..distributed._planning.groups import read_tables
 from ..distributed._planning.placements import TableWise
-from ..distributed._ranks import Ranks
 from ..distributed._shards.first_weights import draw_seed
 from ..distributed._shards.opening import open_stored
 from ..distributed._shards.whole import WholeTables
 from ..distributed._values import ShardedValues
+from ..serving._source import Source
 from . import torch_modules
 
 _TABLES_IN_REPR = 8
@@ -46,7 +55,8 @@ class EmbeddingTables(NamedTables):
         update_on: ``"step"``, or ``"backward"`` for an update at the end of each backward pass.
         device: ``cpu`` or ``cuda``.
         options: Those of ``TableBatchedEmbeddingBags`` for precision, bounds, the rule's
-            hyper-parameters, weight decay and ``skip_non_finite``; and those for caches and stores.
+            hyper-parameters, weight decay, ``skip_non_finite`` and ``track_changes``; and those for
+            caches and stores.
 
     Shape:
         - Input: a dict with the ids of any of the features. ``forward`` lists their forms.
@@ -89,7 +99,7 @@ class EmbeddingTables(NamedTables):
                     f"table {group.names[0]!r} has the optimizer NONE, which EmbeddingTables does "
                     'not take; update_on="step" gives a gradient that can be clipped and summed'
                 )
-        ranks = self._ranks = Ranks(read_device(device))
+        ranks = self._ranks = Ranks(checks.device(device))
         seed = draw_seed()
         self.memory_shards = [WholeTables(each, ranks, seed) for each in groups if not each.on_ssd]
         plan = dict.fromkeys((table.name for table in tables), TableWise(0))
@@ -103,11 +113,12 @@ class EmbeddingTables(NamedTables):
         super()._list_features()
         numbers = {shards: number for number, shards in enumerate(self._groups)}
         # For each feature, its group and its position among that group's features.
-        self._slots: dict[str, tuple[int, int]] = {}
+        self._group_of: dict[str, int] = {}
+        self._positions: dict[str, int] = {}
         counts = [0] * len(numbers)
         for feature in self._features:
-            group = numbers[self._places[feature.table.name][0]]
-            self._slots[feature.name] = group, counts[group]
+            group = self._group_of[feature.name] = numbers[self._places[feature.table.name][0]]
+            self._positions[feature.name] = counts[group]
             counts[group] += 1
 
     def forward(
@@ -153,19 +164,12 @@ class EmbeddingTables(NamedTables):
         """Whether the lookup itself can put the outputs side by side, which saves a copy."""
         if len(self._groups) > 1 or len(given) < len(self._features) or self._output_order:
             return False
-        first = None
-        for feature, ids in given:
-            shape = ids.bag_shape(feature.pooling)
-            is_nested = ids.offsets is not None and feature.pooling is PoolingMode.NONE
-            if len(shape) != 1 or is_nested or (first is not None and shape[0] != first):
-                return False
-            first = shape[0]
-        return True
+        return has_one_batch_size(given)
 
     def _by_name(self, given: Features) -> dict[str, Tensor]:
         by_group: dict[int, Features] = {}
         for pair in given:
-            by_group.setdefault(self._slots[pair[0].name][0], []).append(pair)
+            by_group.setdefault(self._group_of[pair[0].name], []).append(pair)
         rows: dict[str, Tensor] = {}
         for group, own in by_group.items():
             rows.update(split_output(self._pool(group, own), own))
@@ -176,30 +180,21 @@ class EmbeddingTables(NamedTables):
 
     def _pool(self, group: int, given: Features, as_matrix: bool = False) -> Tensor:
         """The output of some features of one group; unless ``as_matrix``, flat and in turn."""
+        tables = self._groups[group].table_set
         try:
-            batch = self._make_batch(group, given, pack(given), as_matrix)
+            if as_matrix:
+                batch = as_matrix_batch(given, tables.total_dim)
+            else:
+                batch = as_flat_batch(given, self._positions, len(tables.feature_dims))
             if group < len(self.memory_shards):
                 modules: Any = self._modules["groups"]
                 output: Tensor = modules[group].look_up(batch, self._parameters, self.training)
                 return output
-            tables = self._groups[group].table_set
             return tables.look_up_uncompiled(self._parameters, batch, None, self.training)
         except ValueError:
             if fault := explain_fault(given, self._device):
                 raise ValueError(fault) from None
             raise
-
-    def _make_batch(
-        self, group: int, given: Features, packed: Packed, as_matrix: bool
-    ) -> _ops.Batch:
-        tables = self._groups[group].table_set
-        if as_matrix:
-            return _ops.Batch(*packed[:3], [], output_shape=[packed.bags[0], tables.total_dim])
-        sizes, elements = [0] * len(tables.feature_dims), 0
-        for (feature, _), bags in zip(given, packed.bags, strict=True):
-            sizes[self._slots[feature.name][1]] = bags
-            elements += bags * feature.table.dim
-        return _ops.Batch(*packed[:3], sizes, output_shape=[elements])
 
     def weight(self, table: str) -> Tensor:
         """A table's own memory, for a tied layer or to be read and set under ``torch.no_grad()``.
@@ -315,6 +310,10 @@ class EmbeddingTables(NamedTables):
             rows = tables.current_weights(position)
             weights[name] = nn.Parameter(rows, requires_grad=position not in tables.frozen)
         return torch_modules.make_modules(self._features, weights)
+
+    def _source(self) -> Source:
+        output_dtype = self._groups[0].table_set.options.output_dtype
+        return self._source_as("named", output_dtype, output_order=self._output_order)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Moves the tables but never casts them: a cast such as ``half()`` changes the output."""

@@ -9,6 +9,7 @@ from .rows import PendingDecay, apply_decay, device_view, raise_late_error
 from .step import (
     lookup,
     lookup_and_group,
+    lookup_packed,
     per_sample_weights_gradient,
     row_gradients,
     row_gradients_of_size,
@@ -32,6 +33,7 @@ __all__ = [
     "is_real",
     "lookup",
     "lookup_and_group",
+    "lookup_packed",
     "per_sample_weights_gradient",
     "places_in_flat_buffers",
     "places_in_own_tensors",

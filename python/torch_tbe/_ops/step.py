@@ -1,4 +1,4 @@
-"""The ops of a training step. docs/ops.md describes the arguments.
+"""The ops of a training step, and of serving. docs/ops.md describes the arguments.
 
 Each function takes keywords and calls its op by position, which is faster. Below it stands its
 fake, which gives the compiler the shapes of the results and checks devices as the real op does.
@@ -19,6 +19,7 @@ from .library import fake_of, find_op
 from .rows import PendingDecay
 
 _LOOKUP = find_op("tbe::lookup")
+_LOOKUP_PACKED = find_op("tbe::lookup_packed")
 _LOOKUP_AND_GROUP = find_op("_tbe::lookup_and_group")
 _UPDATE = find_op("tbe::update")
 _SPARSE_GRADIENT = find_op("tbe::sparse_gradient")
@@ -26,6 +27,7 @@ _ROW_GRADIENTS = find_op("_tbe::row_gradients")
 _PER_SAMPLE_WEIGHTS_GRADIENT = find_op("tbe::per_sample_weights_gradient")
 
 _call_lookup = without_python_wrapper(_LOOKUP)
+_call_lookup_packed = without_python_wrapper(_LOOKUP_PACKED)
 _call_update = without_python_wrapper(_UPDATE)
 _HOST = torch.device("cpu")
 
@@ -57,6 +59,37 @@ def lookup(
 @fake_of(_LOOKUP)
 def _(*arguments: Any, **keywords: Any) -> Tensor:
     named = _checked(_LOOKUP, arguments, keywords)
+    return named["indices"].new_empty(named["output_shape"], dtype=named["output_dtype"])  # type: ignore[no-any-return]
+
+
+def lookup_packed(
+    buffers: list[Tensor],
+    layout: TableLayout,
+    batch: Batch,
+    *,
+    output_dtype: torch.dtype,
+    bounds_check_mode: int,
+    bounds_check_warning: Tensor | None = None,
+    checked_blocks: Tensor | None = None,
+) -> Tensor:
+    """The lookup of served tables."""
+    call = _LOOKUP_PACKED if is_dynamo_compiling() else _call_lookup_packed
+    output: Tensor = call(
+        buffers,
+        layout.tables,
+        layout.feature_tables,
+        *batch,
+        output_dtype,
+        bounds_check_mode,
+        bounds_check_warning,
+        checked_blocks,
+    )
+    return output
+
+
+@fake_of(_LOOKUP_PACKED)
+def _(*arguments: Any, **keywords: Any) -> Tensor:
+    named = _checked(_LOOKUP_PACKED, arguments, keywords)
     return named["indices"].new_empty(named["output_shape"], dtype=named["output_dtype"])  # type: ignore[no-any-return]
 
 

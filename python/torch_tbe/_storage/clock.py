@@ -27,6 +27,7 @@ class Progress(NamedTuple):
 class Clock:
     """It adds its three buffers to ``tensors``."""
 
+    lowest_jump: int | None = None  # since the tables were last exported, which tells a rollback
     _known_rate: float
     _known_write: tuple[int, int]  # the buffer's last write when that rate was in it
 
@@ -52,7 +53,12 @@ class Clock:
 
     def reset(self) -> None:
         self.seed.copy_(self.first_seed)
-        self.step.zero_()
+        self.jump_to(0)
+
+    def jump_to(self, step: int) -> None:
+        """Sets the step by other means than an update."""
+        self.step.fill_(step)
+        self.lowest_jump = step if self.lowest_jump is None else min(self.lowest_jump, step)
 
     def get_rate(self) -> float:
         """It waits for the GPU only after a direct write to the buffer."""
@@ -89,7 +95,7 @@ class Clock:
 
     def resume(self, saved: Progress) -> None:
         """Goes on where a saved run was; but if this run was given another rate, it keeps that."""
-        self.step.fill_(saved.step)
+        self.jump_to(saved.step)
         if saved.seed is not None:
             self.seed.fill_(saved.seed)
         if self._takes_rate_of(saved):

@@ -86,12 +86,12 @@ class PersistentStore:
         # First weights go by a table's name. Without names, only the seed sets two modules apart.
         if (seed := store_options.init_seed) is None:
             seed = int(clock.first_seed) if options.table_names is None else 0
-        self._initializer = Initializer(seed, store_options.init_lower, store_options.init_upper)
+        self.initializer = Initializer(seed, store_options.init_lower, store_options.init_upper)
         found = None
         if commit is not None:
-            found, self._initializer = self.check(native.go_to(commit), store_options.directory)
+            found, self.initializer = self.check(native.go_to(commit), store_options.directory)
 
-        initializers = self._initializer.for_tables(cache_options.all_specs, options)
+        initializers = self.initializer.for_tables(cache_options.all_specs, options)
         tracker = Tracker(cache_options, native)
         of_lookups = tracker if tracker.retentions else None
         self.cache = RowCache(cache_options, native, initializers, clock.step.device, of_lookups)
@@ -105,7 +105,7 @@ class PersistentStore:
 
     def check(self, encoded: str, directory: object) -> tuple[Record, Initializer]:
         """Raises ValueError unless rows that were stored with this record fit these tables."""
-        record, initializer = Record.decode(encoded, str(directory)), self._initializer
+        record, initializer = Record.decode(encoded, str(directory)), self.initializer
         if self.store_options.init_seed is None and self.options.table_names is None:
             initializer = initializer._replace(seed=record.layout["ssd_init_seed"])
         layout = describe_layout(self.specs, self.options, initializer)
@@ -120,10 +120,10 @@ class PersistentStore:
 
     def layout_of(self, table: int) -> dict[str, Any]:
         """The layout that a store of this table alone would have."""
-        return describe_layout(self.specs[table : table + 1], self.options, self._initializer)
+        return describe_layout(self.specs[table : table + 1], self.options, self.initializer)
 
     def current_record(self) -> Record:
-        layout = describe_layout(self.specs, self.options, self._initializer)
+        layout = describe_layout(self.specs, self.options, self.initializer)
         return Record(layout, self.clock.progress(), self.rows.edits)
 
     def record(self) -> Record:
@@ -178,8 +178,8 @@ class PersistentStore:
         """Deletes the commits before it."""
         if (draft := commit.draft) is not None:
             self.rows.swap(draft.rows)
-            if draft.initializer != self._initializer:
-                self._initializer = draft.initializer
+            if draft.initializer != self.initializer:
+                self.initializer = draft.initializer
                 self.cache.set_initializers(
                     draft.initializer.for_tables(self.cache.options.all_specs, self.options)
                 )
@@ -201,7 +201,7 @@ class PersistentStore:
     def draft(self, progress: Progress) -> Iterator[Draft]:
         """An empty one, for the caller to fill."""
         with contextlib.closing(self.rows.make_draft()) as rows:
-            yield Draft(rows, progress, self.rows.edits + 1, self._initializer)
+            yield Draft(rows, progress, self.rows.edits + 1, self.initializer)
 
     @contextlib.contextmanager
     def draft_of_record(self, encoded: str, directory: object) -> Iterator[Draft]:

@@ -30,11 +30,10 @@ class Initializer(NamedTuple):
             kind: bytes(RowLayout.of(kind[0], options.quantities, kind[1]).blank().tolist())
             for kind in {(spec.dim, spec.is_hashed) for spec in specs}
         }
-        names = dict(enumerate(options.table_names or []))
         precision = SPARSE_TYPES[options.weights_precision].value
         return [
             _native.Initializer(
-                self._key(names.get(table, str(table))),
+                self.key(options, table),
                 spec.dim,
                 precision,
                 self.lower,
@@ -44,8 +43,10 @@ class Initializer(NamedTuple):
             for table, spec in enumerate(specs)
         ]
 
-    def _key(self, table: str) -> int:
-        digest = hashlib.sha256(f"{self.seed}/{table}".encode()).digest()
+    def key(self, options: Options, table: int) -> int:
+        names = options.table_names or []
+        name = names[table] if table < len(names) else table
+        digest = hashlib.sha256(f"{self.seed}/{name}".encode()).digest()
         return int.from_bytes(digest[:8], "little")
 
 

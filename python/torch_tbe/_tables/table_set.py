@@ -2,10 +2,7 @@
 
 import contextlib
 import copy
-import itertools
-import operator
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +12,7 @@ from torch import Tensor, nn
 from .. import _ops
 from .._config import checks
 from .._config.entries import ANCHOR_NAME
-from .._config.enums import BoundsCheckMode, PoolingMode
+from .._config.enums import BoundsCheckMode
 from .._config.ids import signed
 from .._config.optim_type import OptimType
 from .._config.optimizer import MAX_STEP, RuleArguments
@@ -23,6 +20,7 @@ from .._config.options import Options
 from .._config.quantity import PREV_ITER, Quantity
 from .._interrupts import uninterrupted
 from .._ops import Batch, TableLayout
+from .._ops.batch import BatchSizes, make_batch
 from .._storage.clock import LEARNING_RATE, SEED, STEP, Clock
 from .._storage.device_cache import DeviceLease
 from .._storage.protocol import ArrayStorage, Storage
@@ -35,11 +33,8 @@ from .pending import PendingGradient
 from .pending_parameter import PendingParameter
 from .updater import Updater, why_no_update
 
-BatchSizes = Sequence[Sequence[int]]  # per feature and rank
 BOUNDS_CHECK_WARNING = "bounds_check_warning"
 NON_FINITE_ROWS = "_non_finite_rows"
-
-_SEQUENCE = PoolingMode.NONE.value
 
 
 class TableSet:
@@ -108,27 +103,11 @@ class TableSet:
     def make_batch(
         self, indices: Tensor, offsets: Tensor, weights: Tensor | None, sizes: BatchSizes | None
     ) -> Batch:
-        dims, mode = self.feature_dims, self._pooling_mode
         if self.storage.has_hashed_tables:
             indices = signed(indices)
-        if sizes is None:
-            if mode == _SEQUENCE:
-                return Batch(indices, offsets, weights, [], mode, [indices.numel(), dims[0]])
-            shape = [(offsets.numel() - 1) // len(dims), self.total_dim]
-            return Batch(indices, offsets, weights, [], mode, shape)
-        try:
-            ranks, bags = list(map(len, sizes)), list(map(sum, sizes))
-        except TypeError:
-            raise TypeError(
-                "batch_size_per_feature_per_rank must have a list of integers for each feature"
-            ) from None
-        if len(ranks) != len(dims) or not 0 < min(ranks) == max(ranks):
-            raise ValueError(
-                f"batch_size_per_feature_per_rank has lists of lengths {ranks}; "
-                f"each of {len(dims)} features needs one size per rank"
-            )
-        flat = list(itertools.chain.from_iterable(sizes))
-        return Batch(indices, offsets, weights, flat, mode, [sum(map(operator.mul, bags, dims))])
+        return make_batch(
+            indices, offsets, weights, sizes, self._pooling_mode, self.feature_dims, self.total_dim
+        )
 
     def begin_lookup(
         self,
@@ -213,7 +192,7 @@ class TableSet:
             unfused: Tensor = UnfusedLookup.apply(call, weights, anchor, layouts, *lookup.buffers)
             return unfused
         except (ValueError, RuntimeError) as error:
-            self._name_tables_in(error)
+            checks.name_tables_in(error, self.options.label)
             raise
 
     @uncompiled
@@ -265,7 +244,7 @@ class TableSet:
         try:
             self.storage.raise_late_error()
         except (ValueError, RuntimeError) as error:
-            self._name_tables_in(error)
+            checks.name_tables_in(error, self.options.label)
             raise
 
     def forget_late_errors(self) -> None:
@@ -276,13 +255,6 @@ class TableSet:
         if _ops.runs_cuda_source(counter) and _ops.is_real(counter) and not counter.any():
             with contextlib.suppress(ValueError, RuntimeError):
                 _ops.raise_late_error(counter)
-
-    def _name_tables_in(self, error: Exception) -> None:
-        """The ops know tables by number only."""
-        if error.args and isinstance(error.args[0], str):
-            label = self.options.label
-            text = re.sub(r"(?<=, )table (\d+)", lambda m: label(int(m[1])), error.args[0])
-            error.args = (text, *error.args[1:])
 
     # Between steps.
 
@@ -308,7 +280,7 @@ class TableSet:
         step = checks.integer(step, "step", 0, MAX_STEP)
         with uninterrupted():
             self.storage.skip_to(step, self.frozen)
-            self.clock.step.fill_(step)
+            self.clock.jump_to(step)
 
     def set_learning_rate(self, value: object) -> None:
         rate = checks.non_negative(value, "learning_rate")

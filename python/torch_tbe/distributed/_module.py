@@ -13,19 +13,20 @@ from .._config import checks
 from .._config.entries import ANCHOR_NAME
 from .._config.enums import float_dtype
 from .._config.table import Table
-from .._interop.features import explain_fault
+from .._interop.features import concatenated, explain_fault
 from .._interop.jagged import is_keyed_jagged, restore_duplicates
-from .._modules.moves import effect_of
+from .._interop.moves import effect_of
+from .._ranks import Ranks
 from .._tables.transaction import Transaction
 from .._torch_internals import uncompiled
+from ..serving._source import Source
 from ._checkpoint.gathering import gather_for_lightning
 from ._exchange.batch import BatchReader, NamedBatch
-from ._named_tables import NamedTables, concatenated, read_device
+from ._named_tables import NamedTables
 from ._planning.groups import read_tables
 from ._planning.placements import Placement
 from ._planning.plan import ShardingPlan, costs_like, read_plan
 from ._planning.planner import complete_plan
-from ._ranks import Ranks
 from ._shards.first_weights import draw_seed
 from ._shards.lookup import ShardedLookup
 from ._shards.memory import MemoryShards
@@ -88,7 +89,7 @@ class ShardedEmbeddingBags(NamedTables):
         **options: Any,
     ) -> None:
         super().__init__()
-        ranks = self._ranks = Ranks.of(process_group, read_device(device))
+        ranks = self._ranks = Ranks.of(process_group, checks.device(device))
         with ranks.together():
             for name in options.keys() & (fused_params or {}):
                 raise ValueError(f"{name} is given twice: by keyword, and in fused_params")
@@ -288,6 +289,9 @@ class ShardedEmbeddingBags(NamedTables):
         """
         shards, position = self._place(table)
         return shards.local_shard(position)
+
+    def _source(self) -> Source:
+        return self._source_as("sharded", self._output_dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """As in the unsharded module, a cast such as ``half()`` changes only the output."""

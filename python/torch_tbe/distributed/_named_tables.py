@@ -1,7 +1,6 @@
 """What ``EmbeddingTables`` and ``ShardedEmbeddingBags`` share: tables and features by name."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,16 +10,19 @@ from torch.optim.swa_utils import AveragedModel
 from .._config.entries import ANCHOR_NAME, VERSION_KEY, is_loaded_apart
 from .._config.enums import PoolingMode
 from .._config.ids import signed
-from .._config.table import Feature, Table, list_features
-from .._interop.features import Ids, read_features
+from .._config.table import Table, list_features
+from .._interop.features import Features, read_features
 from .._interop.wrappers import KnowsItsWrappers
 from .._modules.hashed import HashedTableMethods, TableKey
+from .._ranks import Ranks
 from .._storage.usage import Usage
 from .._tables import parameters
 from .._tables.pending_parameter import PendingParameters
 from .._tables.transaction import Transaction
 from ..optim import CombinedOptimizer
-from ._ranks import Ranks
+from ..serving._export import ExportMethods
+from ..serving._schema import Schema
+from ..serving._source import Source
 from ._shards import pretrained
 from ._shards import state_dict as sharded_state_dict
 from ._shards.arrays import ArrayShards
@@ -28,16 +30,13 @@ from ._shards.optimizers import ShardsOptimizer, StoredShardsOptimizer
 from ._shards.shards import Shards
 from ._shards.stored import StoredShards
 
-Features = list[tuple[Feature, Ids]]
 
-
-class NamedTables(KnowsItsWrappers, HashedTableMethods):
+class NamedTables(KnowsItsWrappers, HashedTableMethods, ExportMethods):
     """A subclass makes the groups of its tables, and passes them to ``_hold``."""
 
     # These two lists are for this package, and are no public names.
     memory_shards: Sequence[ArrayShards]
     stored_shards: Sequence[StoredShards]
-    _ranks: Ranks
 
     def _hold(self, tables: Sequence[Table]) -> None:
         self._groups: list[Shards] = [*self.memory_shards, *self.stored_shards]
@@ -90,17 +89,21 @@ class NamedTables(KnowsItsWrappers, HashedTableMethods):
             if table.rows is None
         }
 
-    def _together(self) -> AbstractContextManager[None]:
-        return self._ranks.together()
-
-    def _require_same_call(self, call: str) -> None:
-        self._ranks.require_same("their call", [call])
-
-    def _gather(self, own: Tensor) -> list[Tensor]:
-        return self._ranks.exchange_parts([own] * self._ranks.size)
-
-    def _scatter(self, parts: list[Tensor]) -> list[Tensor]:
-        return self._ranks.exchange_parts(parts)
+    def _source_as(self, call: str, output_dtype: torch.dtype, **more: Any) -> Source:
+        parts = [shards.part(position) for shards, position in self._places.values()]
+        tables = [shards.group.tables[position] for shards, position in self._places.values()]
+        served = [
+            part.describe(table.name)._replace(
+                rows=table.rows, dim=table.dim, padding_idx=table.padding_idx
+            )
+            for part, table in zip(parts, tables, strict=True)
+        ]
+        numbers = {name: number for number, name in enumerate(self._places)}
+        features = [
+            (f.name, f.key, numbers[f.table.name], f.pooling.name.lower()) for f in self._features
+        ]
+        schema = Schema.of(call, served, features, output_dtype, self._groups[0].group.options)
+        return Source(schema._replace(**more), parts, self._ranks)
 
     @property
     def feature_names(self) -> list[str]:
@@ -259,25 +262,3 @@ class NamedTables(KnowsItsWrappers, HashedTableMethods):
                 unexpected_keys += [prefix + key for key in unexpected]
         except ValueError as error:
             error_msgs.append(f"{prefix.removesuffix('.') or type(self).__name__}: {error}")
-
-
-def concatenated(outputs: Mapping[str, Tensor]) -> Tensor:
-    if not outputs:
-        raise ValueError("concatenate=True needs at least one feature")
-    first: Any = next(iter(outputs.values()))
-    nested: list[Any] = [each for each in outputs.values() if each.is_nested]
-    others = [each.offsets() for each in nested if each.offsets() is not nested[0].offsets()]
-    if len(nested) == len(outputs) and all(torch.equal(each, first.offsets()) for each in others):
-        values = torch.cat([each.values() for each in nested], -1)
-        return torch.nested.nested_tensor_from_jagged(values, first.offsets())
-    if any(each.shape[:-1] != first.shape[:-1] for each in outputs.values()):
-        shapes = {name: list(each.shape) for name, each in outputs.items()}
-        raise ValueError(f"concatenate=True needs outputs that differ only in dim, not {shapes}")
-    return torch.cat(list(outputs.values()), -1)
-
-
-def read_device(given: torch.device | str | int | None) -> torch.device:
-    device = torch.get_default_device() if given is None else torch.device(given)
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device is {device}; allowed are cpu and cuda")
-    return torch.empty(0, device=device).device  # with its index, as a tensor's has

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._ranks import Ranks
 from ..._torch_internals import as_plain_tensors, is_sharded_tensor
-from .._ranks import Ranks
 
 _NAME = re.compile(r"(.*) \[rank (\d+) of (\d+)\]", re.DOTALL)
 

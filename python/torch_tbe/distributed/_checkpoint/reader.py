@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._config import checks
 from ..._config.entries import VERSION_KEY, Entries
+from ..._ranks import Ranks
 from ..._tables.transaction import Transaction
-from .._ranks import Ranks
 from .._shards import state_dict
 from .._values import ShardedValues
 from . import per_rank

@@ -20,8 +20,8 @@ from ..._config.quantity import PREV_ITER
 from ..._config.table import rows_of
 from ..._interrupts import interruptible_at_checks
 from ..._modules.ssd import SSDTableBatchedEmbeddingBags
+from ..._ranks import Ranks
 from ..._tables.transaction import Transaction
-from .._ranks import Ranks
 from .._shards import state_dict
 from .._shards.shards import Shards
 from .._shards.stored_values import StoredValues

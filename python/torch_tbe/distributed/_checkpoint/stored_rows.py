@@ -12,6 +12,7 @@ from ..._config.enums import WeightDecayMode
 from ..._config.optimizer import read_optimizer
 from ..._config.quantity import PREV_ITER
 from ..._config.row_layout import USAGE_BYTES, RowLayout
+from ..._ranks import Ranks
 from ..._storage.persistent import Draft, PersistentStore
 from ..._storage.store import CachedStore
 from ..._storage.store_group import Flush
@@ -20,7 +21,6 @@ from ..._tables.table_set import TableSet
 from ..._tables.transaction import Transaction
 from ..._torch_internals import make_wrapper_subclass
 from .. import _values
-from .._ranks import Ranks
 from .._shards import state_dict
 from .._shards.commits import ShardStores
 from .._shards.records import ID_BYTES, read_records, record_bytes, write_records

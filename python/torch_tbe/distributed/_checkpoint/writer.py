@@ -23,9 +23,9 @@ from torch.futures import Future
 
 from ... import _native
 from ..._interrupts import check_for_interrupt
+from ..._ranks import DeferredErrors, Ranks
 from ..._torch_internals import place_in_checkpoint
 from .. import _values
-from .._ranks import DeferredErrors, Ranks
 from . import index
 from .parts import SHARED_PART_BYTES, naming
 from .per_rank import is_sharded

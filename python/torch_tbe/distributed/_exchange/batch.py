@@ -1,7 +1,6 @@
 """Checks the arguments of a rank's own batch, and reports its bad ids."""
 
 import operator
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,16 +9,16 @@ from torch import Tensor
 
 from ... import _native, _ops
 from ..._config import checks
-from ..._config.enums import SPARSE_TYPES, BoundsCheckMode, PoolingMode
+from ..._config.enums import SPARSE_TYPES, BoundsCheckMode
 from ..._config.ids import signed
 from ..._config.table import Feature, rows_of
-from ..._interop.features import Ids, pack
-from ..._interop.jagged import is_keyed_jagged, read_keyed_jagged
+from ..._interop.features import AFTER_FIRST_FAULT, Ids, name_features_in, pack
+from ..._interop.jagged import is_keyed_jagged, read_for_one_rank
+from ..._ops.batch import count_bags
+from ..._ranks import Ranks
 from ..._torch_internals import write_count
-from .._ranks import Ranks
 
 _INTEGER_TYPES = (torch.int32, torch.int64)
-_MAX_BAGS = _native.MAX_IDS - 1
 
 
 class NamedBatch:
@@ -75,7 +74,9 @@ class BatchReader:
                 f"table {self.padded_tables[0]!r} has a padding_idx, so the batch must be a dict"
             )
         if offsets is None and is_keyed_jagged(indices):
-            indices, offsets, sample_weights, sizes = self._unpack(indices, sample_weights, sizes)
+            indices, offsets, sample_weights, sizes = read_for_one_rank(
+                indices, sample_weights, sizes, self.features
+            )
         given, indices = indices, signed(indices) if self._has_hashed_tables else indices
         self._require("indices", indices, _INTEGER_TYPES)
         self._require("offsets", offsets, _INTEGER_TYPES)
@@ -90,7 +91,7 @@ class BatchReader:
         return LocalBatch(
             *tensors,
             feature_requires_grad,
-            self._bag_counts(len(offsets), sizes),
+            count_bags(len(offsets), len(self.features), sizes),
             sizes is not None,
             _versions(tensors),
             ((given, *tensors[1:]), None),
@@ -109,18 +110,6 @@ class BatchReader:
         return LocalBatch(
             indices, offsets, weights, None, bags, True, versions, (named.given, tensors)
         )
-
-    def _unpack(self, jagged: Any, sample_weights: Tensor | None, sizes: Any) -> tuple[Any, ...]:
-        names = [feature.name for feature in self.features]
-        if list(jagged.keys()) != names:
-            raise ValueError(f"the keys are {list(jagged.keys())}, but the features are {names}")
-        if jagged.inverse_indices_or_none() is not None:
-            if any(feature.pooling == PoolingMode.NONE for feature in self.features):
-                raise ValueError("inverse_indices is not supported with a sequence table")
-            if any(len(per_rank) != 1 for per_rank in jagged.stride_per_key_per_rank()):
-                raise ValueError("inverse_indices needs one stride per key: that of this rank")
-        *tensors, sizes = read_keyed_jagged(jagged, sample_weights, sizes)
-        return *tensors, None if sizes is None else list(map(sum, sizes))
 
     def _require(
         self, name: str, tensor: object, dtypes: Sequence[torch.dtype], length: int | None = None
@@ -141,24 +130,6 @@ class BatchReader:
         if length is not None and len(tensor) != length:
             raise ValueError(f"{name} has {len(tensor)} entries, but needs {length}")
 
-    def _bag_counts(self, offset_count: int, sizes: Sequence[int] | None) -> list[int]:
-        features = len(self.features)
-        if sizes is None:
-            if offset_count == 0 or (offset_count - 1) % features:
-                raise ValueError(
-                    f"offsets has {offset_count} entries; with {features} features it must have "
-                    f"{features} * batch size + 1"
-                )
-            return [(offset_count - 1) // features] * features
-        name = "batch_size_per_feature"
-        counts = [checks.integer(n, f"{name}[{f}]", 0, _MAX_BAGS) for f, n in enumerate(sizes)]
-        if len(counts) != features or sum(counts) != offset_count - 1:
-            raise ValueError(
-                f"{name} is {counts}; it needs {features} sizes that add up to "
-                f"{offset_count - 1}, one less than the entries of offsets"
-            )
-        return counts
-
     def report(self, batch: LocalBatch, faults: list[int], ranks: Ranks) -> None:
         """``faults`` has a count for each rank. Raises on all, or warns of a rank's first."""
         if self.ignores_faults:
@@ -172,10 +143,6 @@ class BatchReader:
         self.fault_count += faults[ranks.rank]
 
     def _report_first(self, batch: LocalBatch) -> None:
-        def with_names(numbers: re.Match[str]) -> str:
-            name, _, table, _ = self.features[int(numbers[1])]
-            return f"(feature {name!r}, table {table.name!r})"
-
         repaired = _ops.repair_batch(
             batch.indices,
             batch.offsets,
@@ -183,13 +150,10 @@ class BatchReader:
             batch_sizes=batch.bag_counts,
             report_faults=True,
         )
-        text = re.sub(r"\(feature (\d+), table \d+\)", with_names, repaired.first_fault)
+        text = name_features_in(repaired.first_fault, self.features)
         if self._mode != "WARNING":
             raise ValueError(text)
-        checks.warn(
-            f"{text}. Bad indices read and train row 0, and bad offsets are clamped; further "
-            "cases are only counted, in bounds_check_warning."
-        )
+        checks.warn(text + AFTER_FIRST_FAULT)
 
 
 def _versions(tensors: Sequence[Tensor | None]) -> list[tuple[int, int]]:

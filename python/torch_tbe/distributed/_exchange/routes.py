@@ -10,6 +10,7 @@ import torch
 from ..._config.enums import PoolingMode
 from ..._config.table import Feature, rows_of
 from ..._ops.exchange import NOT_REPLICATED, FeatureSharding, Route
+from ..._ranks import Ranks
 from .._planning.groups import Group
 from .._planning.placements import (
     Placement,
@@ -19,7 +20,6 @@ from .._planning.placements import (
     column_shards,
     holders,
 )
-from .._ranks import Ranks
 
 
 class LookupOfGroup(NamedTuple):

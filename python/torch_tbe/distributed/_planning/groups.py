@@ -30,7 +30,7 @@ from ..._interop import fbgemm_arguments
 _PUT_ON_SSD = ("ssd_storage_directory", "backend_type")
 _STORE_PREFIXES = ("ssd_", "cache_", "backend_")
 _OF_MANAGED_CACHING = ("cache_algorithm", "cache_load_factor", "cache_sets")
-_SHARED_ONLY = ("output_dtype", "bounds_check_mode")
+_SHARED_ONLY = ("output_dtype", "bounds_check_mode", "track_changes")
 _SET_ELSEWHERE = {
     "pooling_mode": "Table's pooling",
     "table_names": "Table's name",

@@ -7,9 +7,18 @@ from torch import Tensor
 from ..._config.optimizer import OptimizerConfig
 from ..._config.quantity import WEIGHTS, Quantity
 from ..._config.table import Table, rows_of
+from ..._ranks import Ranks
 from ..._storage.protocol import ArrayStorage
-from .._planning.placements import Box, Placement, boxes, column_blocks, column_shards
-from .._ranks import Ranks
+from ...serving._source import TablePart
+from .._planning.placements import (
+    Box,
+    Placement,
+    Replicated,
+    TableWise,
+    boxes,
+    column_blocks,
+    column_shards,
+)
 from .._values import ShardedValues
 from .shards import LocalShard, Shards
 
@@ -31,6 +40,13 @@ class ArrayShards(Shards):
         names = [state.name for state in self.storage.quantities[1:]]
         shard = LocalShard(*box, weights, dict(zip(names, states, strict=True)))
         return shard if box.rows else None
+
+    def part(self, table: int) -> TablePart:
+        placement = self.placements[table]
+        if isinstance(placement, Replicated):
+            placement = TableWise(0)
+        held = boxes(self.group.tables[table], placement, self.ranks.size)
+        return TablePart(self.table_set, table, self.ranks.rank, boxes=held)
 
     def write_weights(self, table: int, ids: Tensor, vectors: Tensor) -> None:
         rows, columns = self.box(table)

@@ -8,10 +8,10 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..._ranks import Ranks
 from ..._storage.persistent import PersistentStore
 from ..._storage.store_group import Flush, StoreGroup
 from .._planning.placements import Placement, holders
-from .._ranks import Ranks
 
 
 class Stamp(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 
 from ... import _native
 from ..._config.entries import require_version
+from ..._ranks import Ranks
 from .._planning.groups import Group
-from .._ranks import Ranks
 
 FORMAT_VERSION = 2
 

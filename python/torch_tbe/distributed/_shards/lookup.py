@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..._config.enums import PoolingMode
+from ..._ranks import DeferredErrors, Ranks
 from ..._torch_internals import profiler_label, uncompiled
 from .._exchange.batch import BatchReader, LocalBatch
 from .._exchange.header import HeaderExchange, Status
 from .._exchange.input_dist import InputDist
 from .._exchange.prefetched import PrefetchedBatches
 from .._exchange.routes import Routes
-from .._ranks import DeferredErrors, Ranks
 from .direct import DirectLookup
 from .outputs import Embeddings
 from .shards import BackwardNeeds, Shards

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._config.optimizer import OptimizerConfig
 from ..._config.specs import TableSpec
+from ..._ranks import Ranks
 from ..._storage.clock import Clock
 from ..._storage.module_tensors import ModuleTensors
 from ..._tables import parameters
@@ -14,7 +15,6 @@ from ..._tables.gradient import OutputGradient, merge
 from ..._tables.table_set import TableSet
 from .._planning.groups import Group
 from .._planning.placements import Placement, Replicated
-from .._ranks import Ranks
 from .arrays import ArrayShards, own_box
 from .first_weights import initialise
 from .pending import SparseShardGradients

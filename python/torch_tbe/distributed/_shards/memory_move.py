@@ -14,9 +14,9 @@ from torch import Tensor
 from ..._config.quantity import Quantity
 from ..._config.specs import TableSpec
 from ..._interrupts import check_for_interrupt
+from ..._ranks import DeferredErrors, Ranks
 from ..._tables.transaction import Transaction
 from .._planning.placements import Box, Placement, boxes, overlap, within
-from .._ranks import DeferredErrors, Ranks
 from .._values import merge_column_shards
 from .memory import MemoryShards
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ... import _native
 from ..._config import checks
 from ..._interrupts import interruptible_at_checks
+from ..._ranks import Ranks
 from ..._storage.clock import Clock
 from ..._storage.module_tensors import ModuleTensors
 from ..._storage.persistent import PersistentStore, require_storable
@@ -15,7 +16,6 @@ from ..._storage.store import open_store
 from ..._tables.transaction import Transaction
 from .._planning.groups import Group
 from .._planning.placements import Placement, RowWise, holders
-from .._ranks import Ranks
 from .commits import ShardStores, Stamp, choose_commits
 from .directory import Directory, directories
 from .stored import StoredShards

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._ranks import Ranks
 from ...optim import EmbeddingFusedOptimizer, KeyValueEmbeddingFusedOptimizer
-from .._ranks import Ranks
 from .arrays import ArrayShards
 from .other_plan import in_own_plan
 from .shards import Shards

@@ -4,39 +4,14 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._config.table import Feature
+from ..._interop.embeddings import Embeddings as Embeddings
 from ..._interop.features import Ids, split_output
 from ..._torch_internals import uncompiled
-
-
-class Embeddings(NamedTuple):
-    """The output of a sharded module that has sequence tables.
-
-    Args:
-        pooled: The output of the other tables' features.
-        sequences: For each feature of a sequence table, by name, the row of each of its ids.
-
-    Shape:
-        - ``pooled``: ``[bags, sum of the pooled features' dims]``.
-        - A sequence: ``[ids, dim]``.
-
-    Example:
-        >>> from torch_tbe import PoolingMode, pack_bags
-        >>> from torch_tbe.distributed import ShardedEmbeddingBags, Table
-        >>> tables = [Table("user", 1000, 16), Table("word", 500, 8, pooling=PoolingMode.NONE)]
-        >>> output = ShardedEmbeddingBags(tables)(*pack_bags([[7], [[3, 11, 5]]]))
-        >>> output.pooled.shape, output.sequences["word"].shape
-        (torch.Size([1, 16]), torch.Size([3, 8]))
-    """
-
-    pooled: Tensor
-    sequences: dict[str, Tensor]
-
 
 Output = Tensor | Embeddings | dict[str, Tensor]
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..._ops import RowGradients
+from ..._ranks import Ranks
 from ..._tables.pending import PendingGradient
 from ..._torch_internals import sparse_matrix
 from .._planning.placements import Placement, Replicated
-from .._ranks import Ranks
 
 
 class ShardsOfRanks:

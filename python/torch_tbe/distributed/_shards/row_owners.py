@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..._config.specs import HASHED
 from ..._ops.exchange import FeatureSharding, bucketize
+from ..._ranks import Ranks
 from .._planning.placements import Placement, holders
-from .._ranks import Ranks
 
 
 class RowOwners:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..._ops import Batch
 from ..._ops.exchange import ReceivedBatch
+from ..._ranks import Ranks
 from ..._tables.gradient import OutputGradient
 from ..._tables.lookup import Lookup
 from ..._tables.table_set import TableSet
+from ...serving._source import TablePart
 from .._planning.groups import Group
 from .._planning.placements import Placement
-from .._ranks import Ranks
 from .pending import ShardsOfRanks
 
 
@@ -115,6 +116,10 @@ class Shards(abc.ABC):
 
     @abc.abstractmethod
     def local_shard(self, table: int) -> LocalShard | None: ...
+
+    @abc.abstractmethod
+    def part(self, table: int) -> TablePart:
+        """What this rank gives to an export of the table."""
 
     @abc.abstractmethod
     def write_weights(self, table: int, ids: Tensor, vectors: Tensor) -> None:

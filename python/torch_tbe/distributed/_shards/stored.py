@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 
 from torch import Tensor
 
 from ..._config.ids import keys_of
+from ..._ranks import Ranks
 from ..._storage.persistent import PersistentStore
 from ..._storage.stored import StoredStorage
 from ..._tables.table_set import TableSet
+from ...serving._source import TablePart
 from .._planning.groups import Group
 from .._planning.placements import Placement, holders
-from .._ranks import Ranks
 from .commits import ShardStores
 from .row_owners import RowOwners
 from .shards import LocalShard, Shards
@@ -59,6 +61,10 @@ class StoredShards(Shards):
         return LocalShard(
             range(spec.most_rows), range(spec.dim), self.storage.view(table, weights), views
         )
+
+    def part(self, table: int) -> TablePart:
+        owners = partial(self.owners.under, self.placements[table]) if self.ranks.size > 1 else None
+        return TablePart(self.table_set, table, self.ranks.rank, owners=owners)
 
     def write_weights(self, table: int, ids: Tensor, vectors: Tensor) -> None:
         ids = keys_of(ids)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..._config import checks
 from ..._interrupts import check_for_interrupt
+from ..._ranks import DeferredErrors, Ranks
 from ..._storage.store import CachedStore, DraftRows
 from ..._tables.transaction import Transaction
 from .._planning.placements import Placement
-from .._ranks import DeferredErrors, Ranks
 from .._values import HeapTrimmer
 from .records import read_records, record_bytes, record_ids, write_records
 from .stored import StoredShards

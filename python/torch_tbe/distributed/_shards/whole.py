@@ -11,6 +11,7 @@ from ..._config.specs import read_specs
 from ..._config.table import Table, initial_range, location_of, rows_of
 from ..._modules.flat_buffers import FlatBuffersModule
 from ..._ops import Batch
+from ..._ranks import Ranks
 from ..._storage.cached import make_storage
 from ..._storage.clock import Clock
 from ..._storage.flat import FlatStorage
@@ -19,7 +20,6 @@ from ..._tables.table_set import TableSet
 from ..._tables.transaction import Transaction
 from .._planning.groups import Group
 from .._planning.placements import Box, TableWise
-from .._ranks import Ranks
 from .arrays import ArrayShards
 from .first_weights import draw_seed, initialise
 

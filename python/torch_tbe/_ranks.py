@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._interrupts import check_for_interrupt
-from .._ops import allocate
-from .._ops.exchange import new_message
+from ._interrupts import check_for_interrupt
+from ._ops import allocate
+from ._ops.exchange import new_message
 
 
 class Ranks:
@@ -95,10 +95,14 @@ class Ranks:
         data = self.exchange(torch.cat(list(parts)).to(self.device), sent, received)
         return list(data.cpu().split(received))
 
+    def gather_parts(self, own: Tensor) -> list[Tensor]:
+        """Every rank's host tensor. They may differ in length."""
+        return self.exchange_parts([own] * self.size)
+
     def gather_numbers(self, numbers: list[int]) -> list[list[int]]:
         """Every rank's integers, however many each has."""
         own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        return [part.tolist() for part in self.exchange_parts([own] * self.size)]
+        return [part.tolist() for part in self.gather_parts(own)]
 
     def gather_values(self, value: Any) -> list[Any]:
         """Every rank's ``value``, by way of JSON. Costs one collective if all are ``None``."""

@@ -1,0 +1,44 @@
+#include "serving/checksums.h"
+
+#include "core/errors.h"
+#include "core/rounding.h"
+
+namespace tbe::serving {
+
+uint64_t checksum(const char* data, int64_t bytes, int64_t first_word) {
+  uint64_t sum = 0;
+  uint64_t word = 0;
+  for (; bytes >= int64_t{sizeof word}; bytes -= sizeof word, data += sizeof word) {
+    std::memcpy(&word, data, sizeof word);
+    sum += mix(word, first_word++);
+  }
+  if (bytes == 0) return sum;
+  word = 0;
+  std::memcpy(&word, data, bytes);
+  return sum + mix(word, first_word);
+}
+
+BlockChecker::BlockChecker(const char* file, int64_t file_bytes, uint8_t* is_checked)
+    : file_(file),
+      covered_bytes_(greater<int64_t>(file_bytes - count_blocks(file_bytes) * 8, 0)),
+      is_checked_(is_checked) {}
+
+void BlockChecker::compare(uint64_t block) {
+  if (damaged_block_ >= 0) return;
+  const auto first = static_cast<int64_t>(block * kBlockBytes);
+  const int64_t bytes = lesser(kBlockBytes, static_cast<int64_t>(covered_bytes_) - first);
+  uint64_t stored = 0;
+  std::memcpy(&stored, file_ + covered_bytes_ + block * sizeof stored, sizeof stored);
+  if (bytes > 0 && checksum(file_ + first, bytes, first / 8) == stored) {
+    __atomic_store_n(is_checked_ + block, 1, __ATOMIC_RELAXED);
+  } else {
+    damaged_block_ = static_cast<int64_t>(block);
+  }
+}
+
+void BlockChecker::throw_if_damaged() const {
+  require(damaged_block_ < 0, "the file is damaged: the block from byte ",
+          damaged_block_ * kBlockBytes, " on does not match its checksum");
+}
+
+}  // namespace tbe::serving
