@@ -1,4 +1,4 @@
-"""Trains a recommender on MovieLens ratings, and scores it on ratings that it has not seen.
+"""Trains a recommender on MovieLens ratings, scores it on others, and serves it.
 
 With no folder it makes up synthetic ratings. The real ones are collected and published by
 GroupLens (https://grouplens.org/datasets/movielens/): F. Maxwell Harper and Joseph A. Konstan,
@@ -16,6 +16,7 @@ from recommender.data import LIKED, DataError, Ratings
 from recommender.features import Features
 from recommender.model import Recommender
 from recommender.reader import read_movielens
+from recommender.serving import compare_precisions
 from recommender.synthetic import synthetic_ratings
 from recommender.training import EPOCHS, area_under_curve, hold_out, predict, train
 
@@ -48,9 +49,11 @@ def train_and_score(ratings: Ratings, epochs: int) -> None:
 
     samples_per_second = train(model, features, training, ratings.stars[training], epochs)
 
-    auc = area_under_curve(predict(model, features, held_out), ratings.stars[held_out] >= LIKED)
+    liked = ratings.stars[held_out] >= LIKED
+    auc = area_under_curve(predict(model, features, held_out), liked)
     print(f"Held-out AUC (rating >= {LIKED:g}): {auc:.4f} on {len(held_out):,} ratings")
     print(f"Training speed: {samples_per_second:,.0f} samples per second")
+    compare_precisions(model, features, held_out, liked)
 
 
 def describe(device: torch.device) -> str:

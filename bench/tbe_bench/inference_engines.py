@@ -20,7 +20,7 @@ TORCH_OPS = {
 
 @dataclass(frozen=True)
 class Inputs:
-    """One batch as int32, in the form that each engine takes, so that none is timed converting it."""
+    """One batch as int32, in the form that each engine takes, so that none has to convert it."""
 
     indices: Tensor
     offsets: Tensor

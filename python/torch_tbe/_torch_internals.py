@@ -89,6 +89,18 @@ def hooks_after_accumulation(parameter: Tensor) -> Collection[Any]:
     return (parameter._post_accumulate_grad_hooks or {}).values()
 
 
+class _WithWarnings(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Callable[[], Tensor]) -> Tensor:
+        return call()
+
+
+def with_python_warnings(call: Callable[[], Tensor]) -> Tensor:
+    """The warning of an op goes to stderr, except inside certain calls of torch, such as this."""
+    output: Tensor = _WithWarnings.apply(call)
+    return output
+
+
 # Short cuts past Python code of torch that would show in the time of a small step.
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

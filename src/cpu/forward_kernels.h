@@ -33,9 +33,15 @@ class ListedRows {
   template <int kBytes>
   TBE_INLINE void prefetch(int64_t i, int column) const {
     const char* later = static_cast<const char*>(list_.rows[i + ahead_]);
-    host::prefetch_bytes<kHeaderBytes + kBytes>(
-        later + static_cast<unsigned>(column) * kBitsOf<T> / 8,
-        !kIsCode<T> && list_.starts_on_cache_lines);
+    later += static_cast<unsigned>(column) * kBitsOf<T> / 8;
+    if constexpr (kIsCode<T>) {
+      // The row is made of aligned words, so the last one's line has the rest of it.
+      constexpr int kLastWord = (kBytes + 3) / 4 * 4;
+      host::prefetch_bytes<kLastWord>(later, true);
+      host::prefetch(later + kLastWord);
+    } else {
+      host::prefetch_bytes<kBytes>(later, list_.starts_on_cache_lines);
+    }
   }
 
   TBE_INLINE void prefetch_whole(int64_t i) const {

@@ -7,14 +7,15 @@ namespace tbe::cpu {
 namespace {
 
 // The usual table has one layer, with a row for every id. Returns false at an id outside it.
-bool find_in_array(const RowLayer layer, int stride, const IntArray& indices, const void** rows) {
-  return indices.visit([&, count = indices.size](const auto* ids) {
-    for (int64_t i = 0; i < count; ++i) {
-      if (static_cast<uint64_t>(ids[i]) >= static_cast<uint64_t>(layer.row_count)) return false;
-      rows[i] = layer.rows + int64_t{ids[i]} * stride;
-    }
-    return true;
-  });
+template <class Index>
+__attribute__((noinline)) bool find_in_array(const RowLayer layer, int64_t stride, const Index* ids,
+                                             int64_t count, const void** rows) {
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t id = ids[i];
+    if (static_cast<uint64_t>(id) >= static_cast<uint64_t>(layer.row_count)) return false;
+    rows[i] = layer.rows + id * stride;
+  }
+  return true;
 }
 
 // The ids that no layer so far has, and their positions among the task's.
@@ -70,7 +71,10 @@ ServedRowFinder::Result ServedRowFinder::find(const ServedTables& served, int32_
   Result result;
 
   const bool is_array = end - layer == 1 && layer->ids == nullptr && layer->row_count == table.rows;
-  if (!is_array || !find_in_array(*layer, stride, indices, rows)) {
+  const auto in_array = [&](const auto* ids) {
+    return find_in_array(*layer, stride, ids, count, rows);
+  };
+  if (!is_array || !indices.visit(in_array)) {
     Wanted wanted = {ids_.get<int64_t>(count), positions_.get<int64_t>(count)};
     for (int64_t i = 0; i < count; ++i) {
       result.saw_bad_index |= table.is_bad(indices[i]);
@@ -97,7 +101,11 @@ ServedRowFinder::Result ServedRowFinder::find(const ServedTables& served, int32_
       }
     }
   }
-  for (int64_t i = 0; checker != nullptr && i < count; ++i) checker->check(rows[i], stride);
+  if (checker != nullptr && own.end_layer > own.first_layer) {
+    const RowLayer& oldest = end[-1];
+    checker->check_each(rows, count, stride,
+                        {oldest.rows, static_cast<size_t>(oldest.row_count * stride)});
+  }
   return result;
 }
 

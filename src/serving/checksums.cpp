@@ -23,6 +23,20 @@ BlockChecker::BlockChecker(const char* file, int64_t file_bytes, uint8_t* is_che
       covered_bytes_(greater<int64_t>(file_bytes - count_blocks(file_bytes) * 8, 0)),
       is_checked_(is_checked) {}
 
+void BlockChecker::check_each(const void* const* addresses, int64_t count, int64_t bytes,
+                              std::string_view array) {
+  // A table that is in use has soon been checked whole, and so many flags are read as fast as one.
+  constexpr uint64_t kFlagsPerAddress = 32;
+  const uint64_t offset =
+      reinterpret_cast<uintptr_t>(array.data()) - reinterpret_cast<uintptr_t>(file_);
+  if (offset < covered_bytes_ && array.size() / kBlockBytes < kFlagsPerAddress * count) {
+    const uint64_t first = offset / kBlockBytes;
+    const uint64_t end = divide_up(lesser(offset + array.size(), covered_bytes_), kBlockBytes);
+    if (std::memchr(is_checked_ + first, 0, end - first) == nullptr) return;
+  }
+  for (int64_t i = 0; i < count; ++i) check(addresses[i], bytes);
+}
+
 void BlockChecker::compare(uint64_t block) {
   if (damaged_block_ >= 0) return;
   const auto first = static_cast<int64_t>(block * kBlockBytes);

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <string_view>
 
 #include "core/portability.h"
 
@@ -33,6 +34,10 @@ class TBE_EXPORT BlockChecker {
     check_block(offset / kBlockBytes);
     check_block((lesser(offset + bytes, covered_bytes_) - 1) / kBlockBytes);
   }
+
+  // The same for each of these addresses. Those that lie in the file are all within `array`.
+  void check_each(const void* const* addresses, int64_t count, int64_t bytes,
+                  std::string_view array);
 
   TBE_INLINE void check_block(uint64_t block) {
     if (__atomic_load_n(is_checked_ + block, __ATOMIC_RELAXED) == 0) compare(block);

@@ -189,6 +189,8 @@ class SparseType(EqualToFbgemms):
         return SPARSE_TYPES[float_dtype(dtype, "the dtype")]
 
 
+WARNING_MODES = {BoundsCheckMode.WARNING.value, BoundsCheckMode.V2_WARNING.value}
+
 SPARSE_TYPES = {
     torch.float32: SparseType.FP32,
     torch.float16: SparseType.FP16,

@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from .. import _ops
 from .._config import checks
 from .._config.entries import ANCHOR_NAME
-from .._config.enums import BoundsCheckMode
+from .._config.enums import WARNING_MODES, BoundsCheckMode
 from .._config.ids import signed
 from .._config.optim_type import OptimType
 from .._config.optimizer import MAX_STEP, RuleArguments
@@ -24,7 +25,7 @@ from .._ops.batch import BatchSizes, make_batch
 from .._storage.clock import LEARNING_RATE, SEED, STEP, Clock
 from .._storage.device_cache import DeviceLease
 from .._storage.protocol import ArrayStorage, Storage
-from .._torch_internals import is_exporting, never_compile, uncompiled
+from .._torch_internals import is_exporting, never_compile, uncompiled, with_python_warnings
 from . import parameters as roles
 from .autograd import FusedLookup, TiedWeights, UnfusedLookup
 from .compiled import CompiledLookup, with_constants
@@ -176,6 +177,8 @@ class TableSet:
         )
         try:
             if not has_backward or is_exporting():
+                if self._bounds_check_mode in WARNING_MODES and not is_exporting():
+                    return with_python_warnings(partial(lookup.pool, batch))
                 return lookup.pool(batch)
             trains = self.is_any_trainable or self.needs_backward_when_frozen
             if self.is_fused or not trains:

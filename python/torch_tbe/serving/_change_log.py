@@ -47,7 +47,9 @@ class _Rows(NamedTuple):
         if not torch.equal(self.ids, old.ids):
             ids = union([self.ids, old.ids])
             own, old = self.spread(ids, number), old.spread(ids, number)
-        is_same = (own.fingerprints == old.fingerprints) & (own.columns == old.columns)
+        is_same = own.fingerprints == old.fingerprints
+        if own.columns != old.columns:
+            is_same &= own.fingerprints == _GONE
         return own._replace(changed_in=old.changed_in.where(is_same, number))
 
     def spread(self, ids: Tensor, number: int) -> "_Rows":

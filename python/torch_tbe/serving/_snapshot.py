@@ -1,13 +1,15 @@
 """One version of served tables, as lookups read it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import _ops
 from .._config import checks
-from .._torch_internals import static_integers
+from .._torch_internals import static_integers, with_python_warnings
+from .._config.enums import WARNING_MODES
 from ._image import DamagedFileError, Header, Image
 from ._layers import contents_of, read_rows
 from ._writer import Contents, write_image
@@ -49,16 +51,18 @@ class Snapshot:
         if self._is_on_gpu:  # or the memory could be reused, once later changes have replaced it
             for buffer in self.buffers:
                 buffer.record_stream(torch.cuda.current_stream(self.device))
+        call = partial(
+            _ops.lookup_packed,
+            self.buffers,
+            _ops.TableLayout(self.tables, feature_tables),
+            batch,
+            output_dtype=output_dtype,
+            bounds_check_mode=bounds_check_mode,
+            bounds_check_warning=bounds_check_warning,
+            checked_blocks=self.images[0].checked_blocks,
+        )
         try:
-            return _ops.lookup_packed(
-                self.buffers,
-                _ops.TableLayout(self.tables, feature_tables),
-                batch,
-                output_dtype=output_dtype,
-                bounds_check_mode=bounds_check_mode,
-                bounds_check_warning=bounds_check_warning,
-                checked_blocks=self.images[0].checked_blocks,
-            )
+            return with_python_warnings(call) if bounds_check_mode in WARNING_MODES else call()
         except ValueError as error:
             if str(error).startswith("the file is damaged"):
                 raise DamagedFileError(f"{self.images[0].name}: {error}") from None

@@ -6,7 +6,7 @@ import torch
 from support.harness import OP_ERRORS
 from support.ranks import on_ranks
 from support.recipes import ROWS, batch, first_weights, for_every_kind, make, rows_of
-from torch_tbe import pack_bags
+from torch_tbe import BoundsCheckMode, TableBatchedEmbeddingBags, pack_bags
 
 BAD = {
     f"index {ROWS} at position 1": pack_bags([[1, ROWS]]),
@@ -34,3 +34,9 @@ def bad_on_one_rank(world):
 
 def test_all_ranks_raise():
     on_ranks(2, bad_on_one_rank)
+
+
+def test_the_warning_of_a_lookup_without_a_backward_is_one_of_python():
+    module = TableBatchedEmbeddingBags([(4, 4)], bounds_check_mode=BoundsCheckMode.WARNING)
+    with torch.no_grad(), pytest.warns(UserWarning, match="index 9 at position 0"):
+        module(*pack_bags([[9]]))

@@ -169,9 +169,10 @@ def test_bad_input_raises_at_once_or_is_repaired_as_in_training():
     served.bounds_check_mode = BoundsCheckMode.IGNORE
     assert torch.equal(served(*pack_bags([[3, ROWS, -7]])), weights[[3, 0, 0]])
     served.bounds_check_mode = BoundsCheckMode.WARNING
-    served.bounds_check_warning += 1  # so that the warning itself counts as given
-    assert torch.equal(served(*pack_bags([[3, ROWS, -7]])), weights[[3, 0, 0]])
-    assert served.bounds_check_warning == 3
+    with pytest.warns(UserWarning, match="index 50 at position 1"):
+        outputs = [served(*pack_bags([[3, ROWS, -7]])) for _ in range(2)]  # CUDA warns late
+    assert all(torch.equal(output, weights[[3, 0, 0]]) for output in outputs)
+    assert served.bounds_check_warning == 4
 
 
 def test_an_id_without_a_row_adds_nothing_whatever_its_weight():
