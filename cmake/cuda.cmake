@@ -22,7 +22,7 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)  # for kernel parameters of mo
   message(FATAL_ERROR "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}; use 12.1 or later, or TBE_CUDA=OFF")
 endif()
 if(use_release_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)  # the last one with PTX
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120)  # the last one with PTX
 endif()
 
 add_library(tbe_cuda OBJECT ${TBE_CUDA_SOURCES})
@@ -39,6 +39,8 @@ set_target_properties(tbe_kernels PROPERTIES
   CUDA_RUNTIME_LIBRARY Static CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_link_libraries(tbe_kernels PRIVATE tbe_cuda)
 string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
+set_property(SOURCE src/backends.cpp APPEND PROPERTY INCLUDE_DIRECTORIES
+  ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set_property(SOURCE src/backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS
   TBE_WITH_CUDA
   TBE_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}"

@@ -11,7 +11,10 @@
 #include "store/store.h"
 
 #ifdef TBE_WITH_CUDA
+#include <cuda_runtime_api.h>
+
 #include "cuda_backend.h"
+#include "cuda_driver.h"
 #endif
 
 namespace tbe {
@@ -49,6 +52,12 @@ const Backend& backend_for_cpu_tensors() { return *choice_for_cpu_tensors().back
 
 const Backend& backend_for_cuda_tensors() {
 #ifdef TBE_WITH_CUDA
+  static const int driver_version = [] {
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    return version;
+  }();
+  require_driver(driver_version, CUDART_VERSION);
   return cuda::backend();
 #else
   refuse("torch-tbe was built without CUDA; reinstall it with nvcc on the PATH");
@@ -72,6 +81,7 @@ BuildInfo build_info() {
 #ifdef TBE_WITH_CUDA
   info.cuda_version = TBE_CUDA_VERSION;
   info.cuda_architectures = TBE_CUDA_ARCHITECTURES;
+  info.cuda_driver_needed = driver_floor(CUDART_VERSION).release;
 #endif
   info.rocksdb = store::was_built_with_rocksdb();
   info.compiler = TBE_COMPILER;

@@ -12,7 +12,7 @@ namespace tbe {
 // The SIMD kernels or, with TBE_BACKEND=cuda-emulated, the CUDA source in the emulator.
 TBE_EXPORT const Backend& backend_for_cpu_tensors();
 
-// Throws if CUDA was not built.
+// Throws if CUDA was not built, or the driver is too old.
 TBE_EXPORT const Backend& backend_for_cuda_tensors();
 
 // Makes a runtime for work outside an op: on that GPU or, without one, on the host.
@@ -29,6 +29,7 @@ struct BuildInfo {
   std::vector<std::string> cpu_isas_supported;
   std::string cuda_version;  // empty without CUDA
   std::string cuda_architectures;
+  std::string cuda_driver_needed;  // the oldest release of NVIDIA's driver that runs the kernels
   bool rocksdb = false;
   std::string compiler;
 };

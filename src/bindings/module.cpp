@@ -46,6 +46,7 @@ py::dict to_dict(const BuildInfo& info) {
                   py::arg("cpu_isas_supported") = info.cpu_isas_supported,
                   py::arg("cuda") = or_none(info.cuda_version),
                   py::arg("cuda_architectures") = or_none(info.cuda_architectures),
+                  py::arg("cuda_driver_needed") = or_none(info.cuda_driver_needed),
                   py::arg("rocksdb") = info.rocksdb, py::arg("compiler") = info.compiler);
 }
 

@@ -15,6 +15,7 @@ target_compile_options(tbe_radix_sort PRIVATE -fno-inline)  # see the last test 
 
 tbe_test(tbe_core_test
   block_pool_test.cpp
+  cuda_driver_test.cpp
   dtype_test.cpp
   faults_test.cpp
   global_decay_test.cpp
