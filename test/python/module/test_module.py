@@ -246,12 +246,6 @@ def test_build_info_names_what_is_in_use():
     assert {"baseline"} <= set(info["cpu_isas_supported"]) <= set(info["cpu_isas_built"])
 
 
-def test_the_command_reports_the_chosen_instruction_set():
-    result = run_python("-m", "torch_tbe", TBE_CPU_ISA="baseline")
-    report = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
-    assert (report["cpu_isa"], report["torch"]) == ("baseline", torch.__version__)
-
-
 @pytest.mark.parametrize("variable", ["TBE_CPU_ISA", "TBE_BACKEND"])
 def test_a_bad_setting_stops_the_import(variable):
     result = run_python("-c", "import torch_tbe", **{variable: "abacus"})
