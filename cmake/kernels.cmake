@@ -31,6 +31,7 @@ set_property(SOURCE src/backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS
   TBE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 find_package(Threads REQUIRED)
 target_link_libraries(tbe_kernels PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+tbe_limit_exports(tbe_kernels)
 install(TARGETS tbe_kernels LIBRARY DESTINATION torch_tbe/lib)
 
 # The widest rows whose update is unrolled. Instrumented, the wide ones take minutes to compile.

@@ -31,4 +31,5 @@ target_include_directories(tbe_ops SYSTEM PRIVATE ${TBE_TORCH_ROOT}/include)
 target_compile_definitions(tbe_ops PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
 target_link_libraries(tbe_ops PRIVATE
   tbe_kernels ${TBE_TORCH_ROOT}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
+tbe_limit_exports(tbe_ops)
 install(TARGETS tbe_ops LIBRARY DESTINATION torch_tbe/lib)

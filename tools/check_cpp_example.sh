@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs a finished build, builds examples/cpp against that copy, and compares it with Python.
+# Builds examples/cpp against a finished build and against an installed copy of it, and compares
+# each with Python.
 set -euo pipefail
 
 if [[ $# -ne 1 || ! -f $1/CMakeCache.txt ]]; then
@@ -8,13 +9,24 @@ if [[ $# -ne 1 || ! -f $1/CMakeCache.txt ]]; then
 fi
 build=$(realpath "$1")
 work=$build/cpp_example
+python=${PYTHON:-.venv/bin/python}
 cd "$(dirname "$0")/.."
+export PYTHONPATH=$build/package${PYTHONPATH:+:$PYTHONPATH}
+
+# build_example NAME PREFIX
+build_example() {
+  cmake -S examples/cpp -B "$work/$1" -G Ninja --log-level=WARNING \
+    -DCMAKE_PREFIX_PATH="$2" -DCMAKE_CXX_FLAGS="-Wall -Wextra" \
+    -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+  cmake --build "$work/$1"
+}
 
 cmake --install "$build" --prefix "$work/install" >/dev/null
-cmake -S examples/cpp -B "$work/build" -G Ninja --log-level=WARNING \
-  -DCMAKE_PREFIX_PATH="$work/install/torch_tbe" -DCMAKE_CXX_FLAGS="-Wall -Wextra" \
-  -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-cmake --build "$work/build"
+build_example from_install "$work/install" &
+build_example from_build "$("$python" -c 'import torch_tbe; print(torch_tbe.__path__[0])')"
+wait $!
 
-TBE_CPP_EXAMPLE=$work/build/train PYTHONPATH=$build/package${PYTHONPATH:+:$PYTHONPATH} \
-  "${PYTHON:-.venv/bin/python}" -m pytest -q -m cpp_example test/python/tooling/test_cpp_example.py
+for name in from_build from_install; do
+  TBE_CPP_EXAMPLE=$work/$name/train \
+    "$python" -m pytest -q -m cpp_example test/python/tooling/test_cpp_example.py
+done
