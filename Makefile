@@ -1,14 +1,14 @@
 # Every target does the set-up that it needs. `make help` lists them.
 
 PYTHON := $(CURDIR)/.venv/bin/python
-UV := $(CURDIR)/build/uv/bin/uv
 PYTEST := OMP_WAIT_POLICY=passive GLOO_SOCKET_IFNAME=lo \
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 KERNEL_TESTS := $(PYTEST) -m kernels
 READY := .venv/.ready
 CUDA_ARCHITECTURES ?= 90
 SEEDS ?= 0 1 2 3 4 5 6 7 8 9
-TORCHES ?= 'torch==2.11.*' 'torch==2.14.*' torch
+PYTHONS_AND_TORCHES ?= '3.10:torch==2.11.*' '3.11:torch==2.14.*' '3.12:torch==2.12.*' \
+	'3.13:torch==2.13.*' '3.14:torch==2.15.*' 3.15:torch
 SOURCES = $(shell git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
 
 export CCACHE_BASEDIR := $(CURDIR)
@@ -27,6 +27,7 @@ NEEDS_CUEMBED := ':!bench/cuembed.cu'
 .PHONY: help configure build demo test test-crashes test-large test-aarch64 sanitized-package sanitize fuzz \
 	thread-sanitize coverage planted-faults cuda-report gpu-check bench bench-gpu bench-scaling \
 	bench-named bench-ssd bench-hashed bench-serving bench-saving bench-sharded bench-planner bench-torchrec dist check-dist lint format clean
+.PHONY: bench-results docs
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
@@ -158,12 +159,29 @@ bench-torchrec: configure ## Time a TorchRec step on two ranks, with our kernels
 	cmake --build build/dev $(PACKAGE)
 	$(PYTHON) bench/torchrec_step.py $(ON_CPU) $(ARGS)
 
-dist: $(READY) ## Build an sdist, and a wheel from it, into dist/
-	rm -rf dist
-	$(UV) build --no-build-isolation --python $(PYTHON)
+bench-results: configure ## Measure the files in bench/results, from which the site draws its charts
+	cmake --build build/dev $(PACKAGE) tbe_memory_limits
+	$(PYTHON) bench/compare.py $(ON_CPU) --rounds 3 && cp build/bench/compare*.json bench/results
+	{ echo "# Step mode and dicts: a step's time over the flat module's"; echo; \
+		$(PYTHON) bench/named.py $(ON_CPU); } >bench/results/named.md
+	{ echo "# Hashed tables: a step's time over a static table's"; echo; \
+		$(PYTHON) bench/hashed.py $(ON_CPU) --check known; } >bench/results/hashed.md
 
-check-dist: ## Smoke-test the wheel of `make dist` in a new environment for each of TORCHES
-	for torch in $(TORCHES); do UV=$(UV) PYTHON=$(PYTHON) tools/check_dist.sh dist/*.whl "$$torch" || exit 1; done
+docs: configure ## Build the site into build/site; a warning is an error
+	cmake --build build/dev $(PACKAGE)
+	rm -rf build/site
+	$(PYTHON) -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir docs \
+		--doctree-dir build/doctrees . build/site
+
+dist: $(READY) ## Build an sdist and the manylinux wheel into dist/; needs micromamba
+	tools/build_wheel.sh
+
+check-dist: ## Install the wheel of `make dist`, and HEAD from its git URL, in new environments
+	for pair in $(PYTHONS_AND_TORCHES); do tools/check_dist.sh wheel $${pair%%:*} "$${pair#*:}" || exit 1; done
+	tools/check_dist.sh cpp 3.15 torch
+	tools/check_dist.sh pytest -q test/python/compat/test_stored_files.py \
+		test/python/tooling/test_exported_symbols.py test/python/tooling/test_cmake_package.py
+	tools/check_dist.sh git
 
 lint: $(READY) ## Run ruff, mypy, import-linter, clang-format and clang-tidy
 	.venv/bin/ruff check

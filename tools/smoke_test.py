@@ -1,8 +1,12 @@
-"""Checks an installed torch-tbe from outside the checkout. It needs nothing but torch."""
+"""Checks an installed torch-tbe with only its declared dependencies.
 
-import argparse
+check_dist.sh runs it outside the checkout, beside a copy of examples/recommender.
+"""
+
 import importlib.metadata
+import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -12,12 +16,19 @@ from pathlib import Path
 import torch
 
 import torch_tbe
+from recommender.data import LIKED
+from recommender.features import Features
+from recommender.model import Recommender
+from recommender.synthetic import synthetic_ratings
 from torch_tbe import OptimType, TableBatchedEmbeddingBags
-from torch_tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
+from torch_tbe import __main__ as report
+from torch_tbe.distributed import load_checkpoint, save_checkpoint
+from torch_tbe.ssd import SSDTableBatchedEmbeddingBags
 
 ROWS, DIM = 100, 20
 ADAGRAD = {"optimizer": OptimType.EXACT_ADAGRAD, "learning_rate": 0.1, "eps": 0.1}
 DATA_FILES = ["py.typed", "_native.pyi", "include/tbe/module.h", "lib/cmake/tbe/tbeConfig.cmake"]
+COMPILERS = ["cc", "c++", "gcc", "g++", "clang", "nvcc"]
 TIME_THE_IMPORT = """
 import time, torch
 start = time.perf_counter()
@@ -63,27 +74,74 @@ def check_refusal() -> None:
     assert "outside the valid range" in message, message
 
 
-def check_ssd(has_rocksdb: bool) -> None:
-    check_training(
-        SSDTableBatchedEmbeddingBags([(ROWS, DIM)], backend_type=BackendType.DRAM, **ADAGRAD)
-    )
+def check_store_reopens() -> None:
     with tempfile.TemporaryDirectory() as folder:
-
-        def open_tables() -> SSDTableBatchedEmbeddingBags:
-            return SSDTableBatchedEmbeddingBags(
-                [(ROWS, DIM)], ssd_storage_directory=folder, **ADAGRAD
-            )
-
-        if not has_rocksdb:
-            assert "built without RocksDB" in error_of(open_tables)
-            return
-        module = open_tables()
+        options = {"ssd_storage_directory": folder, **ADAGRAD}
+        module = SSDTableBatchedEmbeddingBags([(ROWS, DIM)], **options)
         check_training(module)
         trained = module.split_embedding_weights()[0][:]
         module.close()
-        module = open_tables()
+        module = SSDTableBatchedEmbeddingBags([(ROWS, DIM)], **options)
         assert torch.equal(module.split_embedding_weights()[0][:], trained)
         module.close()
+
+
+def make_recommender(features: Features, directory: str | None) -> Recommender:
+    """The example's model. With a directory, its tables lie there, and start at the same rows."""
+    torch.manual_seed(0)
+    model = Recommender(torch_tbe, features.table_rows, torch.device("cpu"))
+    if directory:
+        in_memory = model.embeddings
+        first_rows = in_memory.split_embedding_weights()
+        group = in_memory.fused_optimizer.param_groups[0]
+        model.embeddings = SSDTableBatchedEmbeddingBags(
+            [tuple(rows.shape) for rows in first_rows],
+            feature_table_map=in_memory.feature_table_map,
+            pooling_mode=torch_tbe.PoolingMode.MEAN,
+            optimizer=OptimType.EXACT_ROWWISE_ADAGRAD,
+            learning_rate=group["lr"],
+            eps=group["eps"],
+            ssd_storage_directory=directory,
+        )
+        for view, rows in zip(model.embeddings.split_embedding_weights(), first_rows, strict=True):
+            view[:] = rows
+    return model
+
+
+def train_example(on_ssd: bool) -> torch.Tensor:
+    """Trains the recommender, and returns the scores of a new model that loads its checkpoint."""
+    torch.manual_seed(0)
+    ratings = synthetic_ratings()
+    held_out, training = torch.randperm(len(ratings)).tensor_split([5000])
+    features, liked = Features(ratings, training), (ratings.stars >= LIKED).float()
+    loss = torch.nn.functional.binary_cross_entropy_with_logits
+    with tempfile.TemporaryDirectory() as folder:
+        model, resumed = (make_recommender(features, on_ssd and f"{folder}/{n}") for n in "ab")
+        optimizer = torch.optim.Adam(model.tower.parameters())
+        for samples in training.repeat(2).split(1024):
+            optimizer.zero_grad()
+            loss(model(*features.batch(samples)), liked[samples], reduction="sum").backward()
+            optimizer.step()
+        save_checkpoint({"model": model}, f"{folder}/checkpoint")
+        load_checkpoint({"model": resumed}, f"{folder}/checkpoint")
+        with torch.no_grad():
+            scores, expected = (each(*features.batch(held_out)) for each in (resumed, model))
+        for each in (model, resumed) if on_ssd else ():
+            each.embeddings.close()
+    assert torch.equal(scores, expected)
+    learned = loss(scores, liked[held_out])
+    guessed = loss(liked.mean().logit().expand(len(held_out)), liked[held_out])
+    print(f"example, {'on SSD' if on_ssd else 'in memory'}: loss {learned:.4f}, from {guessed:.4f}")
+    assert learned < 0.9 * guessed
+    return scores
+
+
+def describe_system() -> str:
+    """The libraries that this process has really loaded."""
+    loaded = set(re.findall(r"/\S+\.so\S*", Path("/proc/self/maps").read_text()))
+    names = sorted(Path(path).name for path in loaded)
+    found = [name for name in names if name.startswith(("libstdc++", "librocksdb"))]
+    return ", ".join([os.confstr("CS_GNU_LIBC_VERSION"), *found])
 
 
 def error_of(call) -> str:
@@ -100,27 +158,20 @@ def import_seconds() -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for feature in ("cuda", "rocksdb"):
-        parser.add_argument(
-            f"--{feature}", action=argparse.BooleanOptionalAction, help="fail unless built so"
-        )
-    arguments = parser.parse_args()
-    info = torch_tbe.build_info()
-    built = {"cuda": bool(info["cuda"]), "rocksdb": bool(info["rocksdb"])}
-    for feature, is_built in built.items():
-        assert getattr(arguments, feature) in (None, is_built), f"{feature} is {is_built}"
-
-    torch.manual_seed(0)
+    assert not any(map(shutil.which, COMPILERS)), "a compiler is on the PATH"
+    assert report.main() == 0
     check_files()
     run_first_example_of_readme()
     check_training(TableBatchedEmbeddingBags([(ROWS, DIM)], **ADAGRAD))
     module = TableBatchedEmbeddingBags([(ROWS, DIM)], **ADAGRAD)
     check_training(module, torch.compile(module, fullgraph=True, backend="aot_eager"))
     check_refusal()
-    check_ssd(built["rocksdb"])
-    print(f"passed under torch {torch.__version__} (CUDA {torch.version.cuda}), built with {built}")
+    check_store_reopens()
+    assert torch.equal(train_example(on_ssd=False), train_example(on_ssd=True))
     print(f"import torch_tbe adds {import_seconds():.3f} s")
+    print(
+        f"PASSED: Python {sys.version.split()[0]}, torch {torch.__version__}, {describe_system()}"
+    )
 
 
 if __name__ == "__main__":
