@@ -1,8 +1,9 @@
 // Trains a small click model on synthetic data.
 //
-//   train [OPTIMIZER [FILE]]
+//   train [OPTIMIZER [FILE [START]]]
 //
-// FILE gets (first weights, batches, last weights), for Python's torch.load.
+// FILE gets (first weights, batches, last weights), for Python's torch.load. START is a model that
+// Python saved with torch.save(dict(model.state_dict()), START); its `bags` go on training here.
 #include <tbe/module.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/sgd.h>
@@ -11,6 +12,7 @@
 
 #include <fstream>
 #include <iostream>
+#include <iterator>
 #include <string>
 #include <vector>
 
@@ -112,12 +114,20 @@ void write(const std::string& path, const c10::IValue& value) {
   if (!file) throw std::runtime_error("cannot write " + path);
 }
 
+void load_tables(ClickModel& model, const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw std::runtime_error("cannot read " + path);
+  const std::vector<char> bytes(std::istreambuf_iterator<char>(file), {});
+  model.bags->load_state_dict(torch::pickle_load(bytes), "bags.");
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc > 3) throw std::invalid_argument("usage: train [OPTIMIZER [FILE]]");
+  if (argc > 4) throw std::invalid_argument("usage: train [OPTIMIZER [FILE [START]]]");
   torch::manual_seed(0);
   ClickModel model(optimizer_named(argc > 1 ? argv[1] : "exact_row_wise_adagrad"));
+  if (argc > 3) load_tables(model, argv[3]);
   const c10::IValue first_weights = copy_weights(model);
   const std::vector<Batch> batches = train(model);
   if (argc > 2) write(argv[2], std::tuple(first_weights, as_tuples(batches), copy_weights(model)));

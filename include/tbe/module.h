@@ -12,6 +12,7 @@
 #include "tbe/detail/archive.h"
 #include "tbe/detail/autograd.h"
 #include "tbe/detail/optimizer.h"
+#include "tbe/detail/state_dict.h"
 #include "tbe/options.h"
 
 namespace tbe {
@@ -58,6 +59,10 @@ class TableBatchedEmbeddingBagsImpl final
   // refused before anything changes.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
+
+  // Loads the same from a state dict of Python's TableBatchedEmbeddingBags, as torch::pickle_load
+  // returns it. `prefix` starts that module's keys in a model's dict. Tables go by position.
+  void load_state_dict(const c10::IValue& state_dict, const std::string& prefix = "");
 
   [[nodiscard]] std::shared_ptr<torch::nn::Module> clone(
       const std::optional<at::Device>& device = std::nullopt) const override;

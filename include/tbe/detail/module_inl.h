@@ -244,6 +244,32 @@ inline void TableBatchedEmbeddingBagsImpl::load(torch::serialize::InputArchive& 
   restore(detail::read_archive(archive, options_, saved_tensors()));
 }
 
+inline void TableBatchedEmbeddingBagsImpl::load_state_dict(const c10::IValue& state_dict,
+                                                           const std::string& prefix) {
+  // All is read first, so that a dict which does not fit changes nothing.
+  raise_late_error();
+  const detail::StateDict saved(state_dict, prefix, options_);
+  TORCH_CHECK_VALUE(options_.optimizer.weight_decay_mode == WeightDecayMode::kDecoupleGlobal ||
+                        !saved.has({"prev_iter", at::kLong}),
+                    "the state dict has prev_iter, which needs weight_decay_mode kDecoupleGlobal");
+  std::vector<std::vector<at::Tensor>> sources;
+  sources.reserve(quantities_.size());
+  for (const detail::Quantity& quantity : quantities_) sources.push_back(saved.views(quantity));
+  const double rate =
+      detail::non_negative(saved.scalar("learning_rate_tensor").toDouble(), "learning_rate");
+  const int64_t seed = saved.scalar("seed").toLong();
+
+  set_optimizer_step(saved.scalar("iter").toLong());
+  if (detail::is_fused(options_.optimizer)) set_learning_rate(rate);
+  seed_.fill_(seed);
+  for (size_t i = 0; i < quantities_.size(); ++i) {
+    const auto targets = quantities_[i].views(options_.tables, layout_.buffers[i]);
+    for (size_t table = 0; table < targets.size(); ++table) {
+      targets[table].copy_(sources[i][table].view_as(targets[table]));
+    }
+  }
+}
+
 // Cloneable's own would hold a third copy of the tables on the way, and lose the huge pages.
 inline std::shared_ptr<torch::nn::Module> TableBatchedEmbeddingBagsImpl::clone(
     const std::optional<at::Device>& device) const {
