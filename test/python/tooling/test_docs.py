@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 
-from support.paths import BLOCK, PAGES, ROOT
+from support.paths import BLOCK, PAGES, ROOT, TUTORIAL
 
-WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text())]
+# The tutorial also has files and commands, and a test of its own.
+WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text()) and page != TUTORIAL]
 
 
 def test_the_pages_are_found():
