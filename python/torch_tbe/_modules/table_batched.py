@@ -67,16 +67,18 @@ class TableBatchedEmbeddingBags(FlatBuffersModule):
         track_changes: Lets ``save_changes`` keep served copies up to date.
         cache_load_factor, cache_sets, cache_algorithm: The row cache of ``MANAGED_CACHING`` tables
             holds this share of their rows or, if given, so many sets of 32.
-        cache_reserved_memory, cache_precision, enforce_hbm, use_experimental_tbe,
-            prefetch_pipeline, multipass_prefetch_config, uvm_host_mapped, embedding_shard_info,
-            embedding_table_index_type, embedding_table_offset_type, res_params: Hints to FBGEMM,
-            which change nothing here.
-        record_cache_metrics, gather_uvm_cache_stats, stats_reporter_config, ar_alpha, ema_beta,
-            min_shrinkage, ensemble_mode, emainplace_mode, counter_based_regularization,
-            cowclip_regularization, extra_optimizer_config, uvm_non_rowwise_momentum,
-            tbe_input_multiplexer_config, enable_raw_embedding_streaming, is_qr_tbe,
-            preallocated_host_buffers: Features of FBGEMM that do not exist here. Each is refused
-            unless it has its default.
+
+    These are hints to FBGEMM, which change nothing here: ``cache_reserved_memory``,
+    ``cache_precision``, ``enforce_hbm``, ``use_experimental_tbe``, ``prefetch_pipeline``,
+    ``multipass_prefetch_config``, ``uvm_host_mapped``, ``embedding_shard_info``,
+    ``embedding_table_index_type``, ``embedding_table_offset_type`` and ``res_params``.
+
+    These are features of FBGEMM that do not exist here, and each is refused unless it has its
+    default: ``record_cache_metrics``, ``gather_uvm_cache_stats``, ``stats_reporter_config``,
+    ``ar_alpha``, ``ema_beta``, ``min_shrinkage``, ``ensemble_mode``, ``emainplace_mode``,
+    ``counter_based_regularization``, ``cowclip_regularization``, ``extra_optimizer_config``,
+    ``uvm_non_rowwise_momentum``, ``tbe_input_multiplexer_config``,
+    ``enable_raw_embedding_streaming``, ``is_qr_tbe`` and ``preallocated_host_buffers``.
 
     Shape:
         - Input: ``indices`` of shape ``[ids]`` and ``offsets`` of shape ``[features * bags + 1]``,

@@ -21,8 +21,8 @@ class ShardedSparseOptimizer(CombinedOptimizer):
 
     Args:
         module: A ``ShardedEmbeddingBags``.
-        optimizer, lr, weight_decay_mode, optimizer_state_dtypes, initial_accumulator_value,
-            hyper_parameters: As for ``torch_tbe.optim.SparseOptimizer``.
+        optimizer, lr, hyper_parameters: As for ``torch_tbe.optim.SparseOptimizer``.
+        weight_decay_mode, optimizer_state_dtypes, initial_accumulator_value: Likewise.
 
     Example:
         >>> from torch_tbe import OptimType, pack_bags
