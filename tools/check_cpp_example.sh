@@ -28,5 +28,5 @@ wait $!
 
 for name in from_build from_install; do
   TBE_CPP_EXAMPLE=$work/$name/train \
-    "$python" -m pytest -q -m cpp_example test/python/tooling/test_cpp_example.py
+    "$python" -m pytest -q -m cpp_example test/python/tooling/test_cpp_{example,serving}.py
 done

@@ -142,7 +142,7 @@ def _require_same_call(source: Source, *call: object) -> None:
 
 def _read_since(since: object, step: int) -> Snapshot | Version | int:
     if isinstance(since, ServedTables):
-        return since.snapshot()
+        return since.current_snapshot()
     if not isinstance(since, list | tuple):
         return checks.integer(since, "since, unless it is a version or a served copy,", 0, step)
     if list(map(type, since)) != [str, int, int]:

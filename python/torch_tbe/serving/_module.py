@@ -259,7 +259,7 @@ class ServedTables(nn.Module):
             return values
         return {table.name: each for table, each in zip(self._named_tables, values, strict=True)}
 
-    def snapshot(self) -> Snapshot:
+    def current_snapshot(self) -> Snapshot:
         """For this package's own use."""
         return self._current.snapshot
 

@@ -22,7 +22,7 @@ from support.paths import PAGES
 from torch_tbe import TableBatchedEmbeddingBags
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MADE_ONLY_BY_THE_LIBRARY = ("PendingEmbeddings", "RowsView", "ShardingPlan")
+MADE_ONLY_BY_THE_LIBRARY = ("PendingEmbeddings", "RowsView", "ServedTables", "ShardingPlan")
 MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "architecture.md")
 SHOWN = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", MANUAL))))
 # Torch documents these, except what a module's forward takes. embedding_bags only resolves keys.

@@ -9,7 +9,7 @@ from support import released
 from support.paths import DATA
 from support.ranks import on_ranks
 from support.whole_job import ON_SSD, Job
-from torch_tbe import OptimType
+from torch_tbe import OptimType, serving
 from torch_tbe.distributed import RowWise, load_checkpoint
 from torch_tbe.optim import CombinedOptimizer
 
@@ -116,3 +116,17 @@ def test_a_hashed_table_in_version_4(source, tmp_path):
     assert bags.last_seen(ids).tolist() == [3, 4, 3, -1]
     rows = bags.lookup("t", ids)[:, -1].tolist()
     assert rows == pytest.approx([0.5, 0.5 - 0.5**1.5, 1, 0])
+
+
+def test_served_tables_and_their_changes(tmp_path):
+    with tarfile.open(DATA / "served_v1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    served = serving.load(tmp_path / "tables")
+    batch = {"fp32": [1], "fp16": [1], "bf16": [1], "int8": [1], "int4": [[0, 1]], "int2": [1]}
+    assert served(batch, concatenate=True).tolist() == [
+        [0, 1, 3] * 3 + [0, 1, 255, 0, 1, 15, 0, 1, 3]
+    ]
+    assert served.lookup("hashed", [-1, 2**63, 5]).tolist() == [[1], [2], [0]]
+    assert served.lookup("stored", [2**39, 7]).tolist() == [[4], [0.5]]
+    served.apply_changes(tmp_path / "changes")
+    assert served.lookup("hashed", [-1, 2**63, 5]).tolist() == [[0], [2], [3]]

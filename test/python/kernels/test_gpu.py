@@ -9,6 +9,7 @@ import torch
 import movielens
 from support.batches import random_batch, small_integers, uniform
 from support.harness import assert_same_bits, make_module, snapshot
+from support.serving import MIXED, batch_of, train, trainer
 from torch_tbe import OptimType, PoolingMode, SparseType, WeightDecayMode
 
 pytestmark = pytest.mark.gpu
@@ -168,3 +169,15 @@ def test_the_example_learns_on_the_gpu_by_default(monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "Back end: cuda (" in printed
     assert float(re.search(r"AUC.*: (\S+) on", printed)[1]) > 0.78
+
+
+def test_served_tables_give_the_cpus_outputs_and_follow_changes(tmp_path):
+    tables = train(trainer(device="cpu"), range(2))
+    served = tables.for_inference(MIXED, device="cuda")
+    train(tables, range(2, 6)).save_changes(tmp_path / "changes", served.version, MIXED)
+    served.apply_changes(tmp_path / "changes")
+    on_host, query = tables.for_inference(MIXED), torch.randn(20, device="cpu")
+    output = served({name: ids.cuda() for name, ids in batch_of(5).items()})
+    torch.testing.assert_close(output, on_host(batch_of(5)), check_device=False)
+    best = served.topk("url", query.cuda(), 3)
+    torch.testing.assert_close(best, on_host.topk("url", query, 3), check_device=False)

@@ -25,7 +25,7 @@ def file(tmp_path):
 
 
 def follow(served, tables, file, **options):
-    dtypes = [table.dtype for table in served.snapshot().schema.tables]
+    dtypes = [table.dtype for table in served.current_snapshot().schema.tables]
     keys = getattr(tables, "tables", range(len(dtypes)))
     usual = {"since": served.version, "dtype": dict(zip(keys, dtypes, strict=True))}
     version = tables.save_changes(file, **usual | options)
@@ -95,7 +95,7 @@ def test_random_edits_against_a_dict(file):
             rows.get(id, 0) for id in range(-500, 500)
         ]
         assert sorted(server.row_ids()["t"].tolist()) == sorted(rows)
-        most_layers = max(most_layers, len(server.snapshot().images))
+        most_layers = max(most_layers, len(server.current_snapshot().images))
     assert 4 <= most_layers <= 6
 
 

@@ -172,6 +172,13 @@ def test_the_example_learns_synthetic_ratings(monkeypatch, capsys):
     assert re.search(r"Back end: \w+", printed)
     assert re.search(r"[\d,]+ samples per second", printed)
     assert float(re.search(r"AUC .*: ([\d.]+)", printed)[1]) > 0.78
+    served = re.findall(r"(?m)^(?:fp|int)\d+ +([\d,]+) +([\d.]+) +([\d.]+)$", printed)
+    sizes, aucs, overlaps = (
+        [float(n.replace(",", "")) for n in own] for own in zip(*served, strict=True)
+    )
+    assert (len(sizes), sizes) == (5, sorted(sizes, reverse=True))
+    assert min(aucs) > 0.75
+    assert overlaps[2] > 0.95 > overlaps[4]  # of 8 bits and of 2
 
 
 def test_a_missing_file_ends_with_a_message(monkeypatch, tmp_path):
