@@ -86,6 +86,16 @@ def check_store_reopens() -> None:
         module.close()
 
 
+def check_serving() -> None:
+    tables = torch_tbe.EmbeddingTables([torch_tbe.Table("t", None, DIM)], track_changes=True)
+    with tempfile.TemporaryDirectory() as folder:
+        served = tables.for_inference("int8", path=f"{folder}/tables")
+        tables.load_pretrained("t", rows := torch.rand(ROWS, DIM), ids := torch.arange(ROWS) << 50)
+        tables.save_changes(f"{folder}/changes", served.version, "int8")
+        served.apply_changes(f"{folder}/changes")
+    torch.testing.assert_close(served({"t": ids})["t"], rows, rtol=0, atol=0.51 / 255)
+
+
 def make_recommender(features: Features, directory: str | None) -> Recommender:
     """The example's model. With a directory, its tables lie there, and start at the same rows."""
     torch.manual_seed(0)
@@ -167,6 +177,7 @@ def main() -> None:
     check_training(module, torch.compile(module, fullgraph=True, backend="aot_eager"))
     check_refusal()
     check_store_reopens()
+    check_serving()
     assert torch.equal(train_example(on_ssd=False), train_example(on_ssd=True))
     print(f"import torch_tbe adds {import_seconds():.3f} s")
     print(

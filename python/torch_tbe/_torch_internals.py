@@ -97,6 +97,8 @@ class _WithWarnings(torch.autograd.Function):
 
 def with_python_warnings(call: Callable[[], Tensor]) -> Tensor:
     """The warning of an op goes to stderr, except inside certain calls of torch, such as this."""
+    if torch._C._are_functorch_transforms_active():  # which refuse such a function
+        return call()
     output: Tensor = _WithWarnings.apply(call)
     return output
 

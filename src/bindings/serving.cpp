@@ -40,9 +40,7 @@ void bind_serving(py::module_& module) {
   module.def(
       "verify_served_file",
       [](uintptr_t file, size_t bytes, uintptr_t is_checked, int64_t begin, int64_t end) {
-        with_team([&](const host::Team& team) {
-          verify_file({pointer<char>(file), bytes}, pointer<uint8_t>(is_checked), begin, end, team);
-        });
+        verify_file({pointer<char>(file), bytes}, pointer<uint8_t>(is_checked), begin, end);
       },
       Unlocked());
   module.def(

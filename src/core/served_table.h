@@ -62,9 +62,10 @@ struct RowLayer {
     return kNoRow;
   }
 
-  // Null for a deleted id.
+  // Null for a deleted id, and for kNoRow.
   [[nodiscard]] TBE_INLINE const char* row(int64_t position, int stride) const {
-    return position < row_count ? rows + position * stride : nullptr;
+    const bool has_row = static_cast<uint64_t>(position) < static_cast<uint64_t>(row_count);
+    return has_row ? rows + position * stride : nullptr;
   }
 };
 

@@ -35,10 +35,12 @@ class ListedRows {
     const char* later = static_cast<const char*>(list_.rows[i + ahead_]);
     later += static_cast<unsigned>(column) * kBitsOf<T> / 8;
     if constexpr (kIsCode<T>) {
-      // The row is made of aligned words, so the last one's line has the rest of it.
+      // The row is made of aligned words, so the last one's line has the rest of it. These rows are
+      // short, and so gain from going straight into the first level.
+      constexpr auto kLevel = host::CacheLevel::kFirst;
       constexpr int kLastWord = (kBytes + 3) / 4 * 4;
-      host::prefetch_bytes<kLastWord>(later, true);
-      host::prefetch(later + kLastWord);
+      host::prefetch_bytes<kLastWord, kLevel>(later, true);
+      host::prefetch<kLevel>(later + kLastWord);
     } else {
       host::prefetch_bytes<kBytes>(later, list_.starts_on_cache_lines);
     }

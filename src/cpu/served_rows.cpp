@@ -18,43 +18,75 @@ __attribute__((noinline)) bool find_in_array(const RowLayer layer, int64_t strid
   return true;
 }
 
-// The ids that no layer so far has, and their positions among the task's.
+// An id that no layer so far has.
 struct Wanted {
-  int64_t* ids;
-  int64_t* positions;
-  int64_t count = 0;
+  int64_t id;
+  uint64_t hash;
+  int64_t place;     // among the task's ids
+  int64_t position;  // in the layer at hand
 };
 
-// A probe reads an entry and then the id that it points to, so each is asked for in its turn.
-void prefetch_probes(const RowLayer& layer, const Wanted& wanted, int64_t i) {
-  if (i + 2 * kProbesAhead < wanted.count) {
-    const uint64_t far = RowIndex::hash(wanted.ids[i + 2 * kProbesAhead]);
-    host::prefetch(layer.entries + layer.index.home(far));
+// Entries of an index that are tested at once. Few probes are longer.
+constexpr int kWindow = 8;
+constexpr int64_t kUndecided = -2;
+
+// The position that the first entry with this hash has, or kNoRow if an empty one comes before it.
+// It has no branch, which could not be predicted.
+TBE_INLINE int64_t first_candidate(const RowLayer& layer, uint64_t hash, const uint32_t* window) {
+  constexpr uint32_t kFlags[kWindow] = {1, 2, 4, 8, 16, 32, 64, 128};
+  const uint32_t tag = layer.index.entry(hash, -1);
+  uint32_t stops = 0;
+  for (int i = 0; i < kWindow; ++i) {
+    const uint32_t is_empty = window[i] == 0 ? kFlags[i] : 0;
+    const uint32_t has_tag = (window[i] & ~layer.index.position_mask) == tag ? kFlags[i] : 0;
+    stops |= is_empty | has_tag;
   }
-  if (0 <= i + kProbesAhead && i + kProbesAhead < wanted.count) {
-    const uint64_t near = RowIndex::hash(wanted.ids[i + kProbesAhead]);
-    const int64_t position = layer.index.position(near, layer.entries[layer.index.home(near)]);
-    host::prefetch(layer.ids + lesser(position, layer.id_count));
+  if (stops == 0) return kUndecided;
+  const uint32_t entry = window[__builtin_ctz(stops)];
+  return lesser<int64_t>(entry & layer.index.position_mask, layer.id_count) - 1;
+}
+
+// Sets each one's position, as RowLayer::find would. A probe reads an entry and then the id that it
+// points to, so one pass asks for the entries and another for the ids.
+void probe(const RowLayer layer, Wanted* wanted, int64_t count, serving::BlockChecker* checker) {
+  const auto read = [checker](const auto* values, int size = 1) TBE_LAMBDA {
+    if (checker != nullptr) checker->check(values, size * sizeof *values);
+  };
+  for (int64_t i = -kProbesAhead; i < count; ++i) {
+    const uint64_t later = layer.index.home(wanted[lesser(i + kProbesAhead, count - 1)].hash);
+    host::prefetch_bytes<kWindow * sizeof(uint32_t)>(layer.entries + later, false);
+    if (i < 0) continue;
+    const uint64_t home = layer.index.home(wanted[i].hash);
+    wanted[i].position = kUndecided;
+    if (home + kWindow > layer.index.size) continue;
+    read(layer.entries + home, kWindow);
+    wanted[i].position = first_candidate(layer, wanted[i].hash, layer.entries + home);
+    host::prefetch(layer.ids + greater<int64_t>(wanted[i].position, 0));
+  }
+  for (Wanted* each = wanted; each != wanted + count; ++each) {
+    const int64_t* candidate = layer.ids + greater<int64_t>(each->position, 0);
+    read(candidate);
+    const int is_other_id =
+        static_cast<int>(each->position >= 0) & static_cast<int>(*candidate != each->id);
+    if (is_other_id != 0 || each->position == kUndecided)
+      each->position = layer.find(each->id, read);
   }
 }
 
-// Sets the rows of the wanted ids that the layer has, or has deleted, and keeps the others.
-template <class Read>
-void find_in_layer(const RowLayer layer, int stride, Wanted& wanted, const void** rows,
-                   Read&& read) {
+// Sets the rows of the ids that the layer has, or has deleted. Keeps the others, and counts them.
+int64_t find_in_layer(const RowLayer layer, int stride, Wanted* wanted, int64_t count,
+                      serving::BlockChecker* checker, const void** rows) {
+  if (layer.ids != nullptr) probe(layer, wanted, count, checker);
   int64_t kept = 0;
-  for (int64_t i = -2 * kProbesAhead; i < wanted.count; ++i) {
-    if (layer.ids != nullptr) prefetch_probes(layer, wanted, i);
-    if (i < 0) continue;
-    const int64_t found = layer.find(wanted.ids[i], read);
-    if (found != kNoRow) {
-      rows[wanted.positions[i]] = layer.row(found, stride);
-      continue;
-    }
-    wanted.ids[kept] = wanted.ids[i];
-    wanted.positions[kept++] = wanted.positions[i];
+  for (int64_t i = 0; i < count; ++i) {
+    const Wanted each = wanted[i];
+    const int64_t position =
+        layer.ids != nullptr ? each.position : layer.find(each.id, [](const void* /*value*/) {});
+    rows[each.place] = layer.row(position, stride);
+    wanted[kept] = each;
+    kept += position == kNoRow ? 1 : 0;
   }
-  wanted.count = kept;
+  return kept;
 }
 
 }  // namespace
@@ -75,18 +107,17 @@ ServedRowFinder::Result ServedRowFinder::find(const ServedTables& served, int32_
     return find_in_array(*layer, stride, ids, count, rows);
   };
   if (!is_array || !indices.visit(in_array)) {
-    Wanted wanted = {ids_.get<int64_t>(count), positions_.get<int64_t>(count)};
+    auto* wanted = wanted_.get<Wanted>(count);
+    int64_t left = 0;
     for (int64_t i = 0; i < count; ++i) {
+      const int64_t id = table.row_of(indices[i]);
       result.saw_bad_index |= table.is_bad(indices[i]);
       rows[i] = nullptr;
-      if (!table.has_row_for(indices[i])) continue;
-      wanted.ids[wanted.count] = table.repaired(indices[i]);
-      wanted.positions[wanted.count++] = i;
+      if (id != kNoRow) wanted[left++] = {id, RowIndex::hash(id), i, kNoRow};
     }
-    for (; layer != end; ++layer) {
-      find_in_layer(*layer, stride, wanted, rows, [checker](const auto* value) {
-        if (checker != nullptr) checker->check(value, 1);  // no aligned value spans two blocks
-      });
+    for (; layer != end && left > 0; ++layer) {
+      left =
+          find_in_layer(*layer, stride, wanted, left, layer + 1 == end ? checker : nullptr, rows);
     }
     char* drawn =
         drawn_rows_.get<char>(own.first_rows.exist ? count * stride + kBytesReadPastRows : 0);

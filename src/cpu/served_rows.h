@@ -19,8 +19,7 @@ class ServedRowFinder {
               const IntArray& indices, const void* zeros, const void** rows);
 
  private:
-  host::Scratch ids_;
-  host::Scratch positions_;
+  host::Scratch wanted_;
   host::Scratch drawn_rows_;
 };
 

@@ -10,7 +10,7 @@ namespace tbe::cpu {
 constexpr int kLinesAheadForward = 256;
 constexpr int kLinesAheadBackward = 96;
 constexpr int kGradientRowsAhead = 16;
-constexpr int64_t kProbesAhead = 24;  // into the index of a served table
+constexpr int64_t kProbesAhead = 48;  // into the index of a served table
 
 TBE_INLINE int rows_ahead(int lines_ahead, int row_bytes) {
   return greater(lesser(lines_ahead / divide_up(row_bytes, host::kCacheLine), kMaxRowsAhead), 2);

@@ -50,6 +50,7 @@ void BlockChecker::compare(uint64_t block) {
   }
 }
 
+// Python tells this error from that of a bad batch by its first words.
 void BlockChecker::throw_if_damaged() const {
   require(damaged_block_ < 0, "the file is damaged: the block from byte ",
           damaged_block_ * kBlockBytes, " on does not match its checksum");

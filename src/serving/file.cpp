@@ -103,15 +103,11 @@ Directory open_file(std::string_view file, uint8_t* is_checked) {
   return directory;
 }
 
-void verify_file(std::string_view file, uint8_t* is_checked, int64_t begin, int64_t end,
-                 const host::Team& team) {
+void verify_file(std::string_view file, uint8_t* is_checked, int64_t begin, int64_t end) {
   const auto size = static_cast<int64_t>(file.size());
   BlockChecker checker(file.data(), size, is_checked);
-  const int64_t first = begin / kBlockBytes;
-  const int64_t blocks = lesser(divide_up(end, kBlockBytes), count_blocks(size)) - first;
-  team.for_each_share(blocks, [&](int /*share*/, int64_t low, int64_t high) {
-    for (int64_t block = first + low; block < first + high; ++block) checker.check_block(block);
-  });
+  const int64_t end_block = lesser(divide_up(end, kBlockBytes), count_blocks(size));
+  for (int64_t block = begin / kBlockBytes; block < end_block; ++block) checker.check_block(block);
   checker.throw_if_damaged();
 }
 

@@ -2,11 +2,11 @@
 // directory, repeats in plain integers what a lookup needs. docs/formats.md describes both.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "core/batch.h"
-#include "host/team.h"
 #include "serving/layout.h"
 
 namespace tbe::serving {
@@ -37,8 +37,8 @@ struct Directory {
 // BlockChecker. Throws, with the cause, if the file is of another kind, cut short or damaged.
 TBE_EXPORT Directory open_file(std::string_view file, uint8_t* is_checked);
 
-// Checks the blocks that the bytes from `begin` up to `end` lie in.
-TBE_EXPORT void verify_file(std::string_view file, uint8_t* is_checked, int64_t begin, int64_t end,
-                            const host::Team& team);
+// Checks the blocks that the bytes from `begin` up to `end` lie in. It uses no other thread, since
+// a server that forks afterwards would hang in a pool of OpenMP that had been started.
+TBE_EXPORT void verify_file(std::string_view file, uint8_t* is_checked, int64_t begin, int64_t end);
 
 }  // namespace tbe::serving

@@ -84,7 +84,7 @@ class Tables::File {
 
   void verify() {
     const auto size = static_cast<int64_t>(mapping_.bytes().size());
-    naming(path_, [&] { verify_file(mapping_.bytes(), is_checked_.data(), 0, size, {}); });
+    naming(path_, [&] { verify_file(mapping_.bytes(), is_checked_.data(), 0, size); });
   }
 
   void lookup(int number, const Bags& bags, float* output) {

@@ -6,6 +6,7 @@ kernel made: a write through a view, a load, global weight decay, or a row that 
 """
 
 import itertools
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +77,7 @@ class ChangeLog:
     """Each rank has the fingerprints of its own rows, and all have the same versions."""
 
     def __init__(self) -> None:
+        self.process = os.getpid()
         self._rows: list[_Rows] = []
         self._versions: list[Version] = []  # all but those that were rolled back
         self._latest: Version | None = None
@@ -96,11 +98,13 @@ class ChangeLog:
                 rows[table] = rows[table].after(old, number)
             has_changed = any(bool((each.changed_in == number).any()) for each in rows)
             to_forget = max(each.number_to_forget() for each in rows)
+            # The module's step is the highest of its groups', and so is the one it went back to.
             lowest = max(int(c.step) if c.lowest_jump is None else c.lowest_jump for c in clocks)
         of_ranks = ranks.gather_counts([has_changed, to_forget, lowest])
         any_changed, to_forget, lowest = of_ranks.amax(0).tolist()
         versions = [each for each in self._versions if each.step <= min(lowest, step)]
-        if any_changed or not versions or (versions[-1], versions[-1].step) != (latest, step):
+        is_latest = latest is not None and latest.step == step and versions[-1:] == [latest]
+        if any_changed or not is_latest:
             versions.append(Version(run, number, step))
         oldest = max(self._oldest_number, min(to_forget, number - 1))
         if oldest > self._oldest_number:

@@ -1,5 +1,6 @@
 """The methods that every module has for serving."""
 
+import os
 from functools import partial
 from typing import Any
 
@@ -67,7 +68,8 @@ class ExportMethods:
                 image = image if file is None else Image.map(file)
                 if image.header.version != header.version:
                     raise ValueError(
-                        f"{file} is not the file that was just written; all ranks must see the same"
+                        f"{file} is not the file that was just written: either another process "
+                        "writes there too, or the ranks of sharded tables see different files"
                     )
                 return serve(image, target)
 
@@ -112,7 +114,8 @@ class ExportMethods:
         step = int(source.ranks.gather_counts([step]).max())
         if not source.table_sets[0].options.track_changes:
             return Version(source.ranks.draw_tag(), 0, step)
-        self._change_log = self._change_log or ChangeLog()
+        if self._change_log is None or self._change_log.process != os.getpid():
+            self._change_log = ChangeLog()  # A forked process is another run too.
         return self._change_log.record(source, step)
 
 

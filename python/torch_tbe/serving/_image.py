@@ -67,9 +67,9 @@ class Image:
 
     def __init__(self, data: Tensor, name: str) -> None:
         self.data, self.name = data, name
-        blocks = _native.count_blocks(len(data))
+        flags = bytearray(max(_native.count_blocks(len(data)), 1))  # torch.zeros may start threads
         # A flag for each block that has matched its checksum; None once all have.
-        self.checked_blocks: Tensor | None = torch.zeros(blocks, dtype=torch.uint8, device=HOST)
+        self.checked_blocks: Tensor | None = torch.frombuffer(flags, dtype=torch.uint8)
         with self.naming():
             _native.open_served_file(data.data_ptr(), len(data), self.checked_blocks.data_ptr())
         start = 8 + int(data[:8].view(torch.int64))

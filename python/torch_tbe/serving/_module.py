@@ -15,10 +15,11 @@ from .._config.table import Feature
 from .._interop.features import Features, as_flat_batch, explain_fault, read_features
 from .._interop.moves import effect_of
 from .._ops import Batch
-from .._torch_internals import static_integers
+from .._torch_internals import is_exporting, static_integers
 from ._current import Current
 from ._image import HOST, DamagedFileError, Header, Image
 from ._layers import with_changes
+from ._no_gradient import refusing_gradient
 from ._schema import TableKey, find_table
 from ._snapshot import Snapshot
 from ._topk import find_best
@@ -105,6 +106,23 @@ class ServedTables(nn.Module):
         )
         return given.as_output(feature, rows)
 
+    def weight(self, table: TableKey) -> Tensor:
+        """All rows of a table, for a tied layer. Each call expands them, which ``topk`` does not.
+
+        Args:
+            table: As for ``lookup``. It must not be stored or hashed.
+
+        Shape:
+            ``[rows, dim]``, in the dtype of the output.
+        """
+        position, schema = find_table(self._table_keys, table), self._current.snapshot.schema
+        _, rows, dim, _, is_stored, *_ = schema.tables[position]
+        if rows is None or is_stored:
+            raise ValueError(f"{schema.label(position)} is stored; use lookup() or topk()")
+        ids = torch.arange(rows + 1, device=self._current.device)
+        batch = Batch(ids[:-1], ids, None, [], output_shape=[rows, dim])
+        return self._pool(self._current, self._each_table[position : position + 1], batch)
+
     def _pool_features(
         self, feature_tables: Tensor, given: Features, as_batch: Callable[[Features], Batch]
     ) -> Tensor:
@@ -128,9 +146,7 @@ class ServedTables(nn.Module):
         output = rows.look_up(
             feature_tables, batch._replace(sample_weights=weights.detach()), *options
         )
-        if not torch.compiler.is_compiling():
-            output = _NoBackward.apply([output], weights)
-        return output
+        return output if is_exporting() else refusing_gradient(output, weights)
 
     @torch.no_grad()
     def topk(self, table: TableKey, queries: Tensor, k: int) -> TopK:
@@ -185,18 +201,21 @@ class ServedTables(nn.Module):
                 or is from another run, or from one that was rolled back.
         """
         name = checks.local_path(path, "path", "file")
-        changes = Image.copy_of(Image.map(name).data, name)
-        schema, version, since = changes.header
+        mapped = Image.map(name)
+        schema, version, since = mapped.header
         if since is None:
             raise ValueError(f"{name} holds whole tables, not changes; serving.load() opens it")
         with self._current.lock:
             old = self._current.snapshot
             if version == old.version:
                 return
-            difference = old.schema.difference(schema, ["dtype"])
-            if refusal := since.refusal(old.version, version) or difference:
+            if refusal := since.refusal(old.version, version):
                 raise ValueError(f"{name}: {refusal}")
-            self._current.snapshot = Snapshot(with_changes(old.images, changes), old.device, old)
+            if difference := old.schema.difference(schema, ["dtype"]):
+                raise ValueError(f"{name}: {difference}; give save_changes the dtype of this copy")
+            old.require_replaceable()
+            images = with_changes(old.images, Image.copy_of(mapped.data, name))
+            self._current.snapshot = Snapshot(images, old.device, old)
 
     def verify(self) -> None:
         """Reads all of a loaded file, and raises if any is damaged. Lookups then check no more."""
@@ -320,6 +339,7 @@ class ServedTables(nn.Module):
                 old = self._current.snapshot
                 if difference := old.schema.difference(image.header.schema, []):
                     raise ValueError(f"{key}: {difference}")
+                old.require_replaceable()
                 self._current.snapshot = Snapshot([image], old.device)
         except ValueError as error:
             errors.append(str(error))
@@ -329,15 +349,3 @@ def whole_tables(image: Image) -> Image:
     if image.header.since is not None:
         raise ValueError(f"{image.name} holds changes, not whole tables; apply_changes() takes it")
     return image
-
-
-class _NoBackward(torch.autograd.Function):
-    """Or a backward would pass over the per-sample weights in silence."""
-
-    @staticmethod
-    def forward(ctx: Any, output: list[Tensor], weights: Tensor) -> Tensor:
-        return output[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        raise RuntimeError("served tables give per-sample weights no gradient; detach() them")

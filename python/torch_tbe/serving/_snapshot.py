@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .. import _ops
 from .._config import checks
-from .._torch_internals import static_integers, with_python_warnings
 from .._config.enums import WARNING_MODES
+from .._torch_internals import static_integers, with_python_warnings
 from ._image import DamagedFileError, Header, Image
 from ._layers import contents_of, read_rows
 from ._writer import Contents, write_image
@@ -25,6 +25,7 @@ class Snapshot:
         self.images, self.device = list(images), device
         self.schema, self.version, _ = images[-1].header
         self._is_on_gpu = device.type == "cuda"
+        self._is_captured = False
         if _ops.runs_cuda_source(torch.empty(0, device=device)):
             self.verify()  # its kernels check no block
         copies = {} if earlier is None else dict(zip(earlier.images, earlier.buffers, strict=True))
@@ -40,6 +41,19 @@ class Snapshot:
     def verify(self) -> None:
         self.images[0].verify()  # Changes are checked as they are applied.
 
+    def keep_for_stream(self) -> None:
+        """Or a GPU's memory could be reused while it is read, once changes have replaced it."""
+        for buffer in self.buffers if self._is_on_gpu else []:
+            buffer.record_stream(torch.cuda.current_stream(self.device))
+            self._is_captured |= torch.cuda.is_current_stream_capturing()
+
+    def require_replaceable(self) -> None:
+        if self._is_captured:
+            raise ValueError(
+                "a CUDA graph has captured these served tables, and would go on reading their "
+                "present rows; load another copy"
+            )
+
     def look_up(
         self,
         feature_tables: Tensor,
@@ -48,9 +62,8 @@ class Snapshot:
         bounds_check_mode: int,
         bounds_check_warning: Tensor,
     ) -> Tensor:
-        if self._is_on_gpu:  # or the memory could be reused, once later changes have replaced it
-            for buffer in self.buffers:
-                buffer.record_stream(torch.cuda.current_stream(self.device))
+        if self._is_on_gpu:
+            self.keep_for_stream()
         call = partial(
             _ops.lookup_packed,
             self.buffers,

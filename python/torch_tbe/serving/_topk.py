@@ -54,6 +54,7 @@ class _Best:
 def _pieces(snapshot: Snapshot, table: int) -> Iterator[tuple[Tensor, Tensor]]:
     """The ids and the FP32 rows of all but the padding. Each layer is read as a plain array."""
     snapshot.verify()
+    snapshot.keep_for_stream()
     served, device = snapshot.schema.tables[table], snapshot.device
     padding = [] if served.padding_idx is None else [served.padding_idx]
     hidden = keys_of(torch.tensor(padding, dtype=torch.int64, device=HOST))
@@ -64,8 +65,10 @@ def _pieces(snapshot: Snapshot, table: int) -> Iterator[tuple[Tensor, Tensor]]:
         columns = torch.tensor([[*array.columns(), *Place(offset, count)]], device=HOST)
         for positions in Contents(count).pieces(served.dim, _PIECE_BYTES[device.type]):
             ids = positions if listed is None else listed[0][positions]
-            if len(hidden) > 0:
+            if len(hidden) > 0 or len(snapshot.images) > 1:
                 is_shown = ~positions_in(hidden, ids)[0]
+                if served.rows is not None:  # A table shrinks if its growth is rolled back.
+                    is_shown &= ids < served.rows
                 ids, positions = ids[is_shown], positions[is_shown]
             offsets = torch.tensor([0, len(ids)], device=device)
             shape = [len(ids), served.dim]

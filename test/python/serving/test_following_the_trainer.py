@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import random
 import threading
 
@@ -244,6 +245,22 @@ def test_a_restarted_trainer_compares_with_the_served_file(file, tmp_path):
     assert len(listed(file, 0)[0]) <= 3 * 6
     follow(served, train(resumed, [6]), file)
     assert_same(served, train(tables, range(3, 7)).for_inference(MIXED))
+
+
+def test_a_table_shrinks_if_its_growth_is_rolled_back(file):
+    small = EmbeddingTables([Table("t", 10, 4)], track_changes=True)
+    (grown := copy.deepcopy(small)).resize("t", 20)
+    served = grown.for_inference()
+    follow(served, small, file, since=served)
+    assert sorted(served.topk("t", torch.ones(4), 20).ids.tolist()) == list(range(10))
+    assert torch.equal(served.weight("t"), small.weight("t"))
+
+
+def test_a_forked_trainer_is_another_run(file, monkeypatch):
+    served = (tables := trainer(tables=model_tables()[:2])).for_inference()
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(ValueError, match="another run"):
+        tables.save_changes(file, served.version)
 
 
 def test_what_is_no_file_of_changes_is_refused(file, tmp_path):

@@ -12,6 +12,7 @@ import safetensors
 import torch
 
 from support.interrupts import CtrlC
+from support.lockstep import run_python
 from support.serving import MIXED, assert_same, train, trainer
 from torch_tbe import EmbeddingTables, Table, serving
 
@@ -99,6 +100,24 @@ def test_lookups_read_the_mapping_and_copy_none_of_it(large):
     memory = memory_of(large[0])
     assert memory["Rss:"] * 1024 >= LARGE_ROWS * 64 * 4
     assert memory["Anonymous:"] == 0
+
+
+FORKING_SERVER = """
+import os, signal, sys, torch
+from torch_tbe import serving
+torch.set_num_threads(2)
+served = serving.load(sys.argv[1])
+served.verify()
+if os.fork() == 0:
+    signal.alarm(30)
+    os._exit(len(served({"a": torch.arange(5000)})["a"]) != 5000)
+sys.exit(os.wait()[1] != 0)
+"""
+
+
+def test_a_server_may_fork_after_it_has_verified(large):
+    result = run_python("-c", FORKING_SERVER, large[0])
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("tensor", ["0.rows", "1.rows", "1.ids", "1.index"])

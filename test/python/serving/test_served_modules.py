@@ -107,9 +107,21 @@ def test_the_dtype_may_go_by_table():
         TableBatchedEmbeddingBags([(9, 4)], device="meta").for_inference()
 
 
-def test_a_backward_into_the_weights_of_ids_raises():
+def test_weight_expands_a_table_for_a_tied_layer():
+    served = trainer().for_inference("int4")
+    assert torch.equal(
+        served.weight("item"), unpack(served.packed_rows()["item"], "int4", 7).float()
+    )
+    with pytest.raises(ValueError, match="table 'url' is stored"):
+        served.weight("url")
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_backward_into_the_weights_of_ids_raises(is_compiled):
     served, weights = trainer().for_inference(), torch.ones(2, requires_grad=True)
-    output = served({"user": [1, 2]}, {"user": weights})["user"]
+    call = torch.compile(served, fullgraph=True, backend="aot_eager") if is_compiled else served
+    output = call({"user": torch.tensor([1, 2])}, {"user": weights})["user"]
+    assert torch.equal(output, served({"user": [1, 2]})["user"])
     with pytest.raises(RuntimeError, match="no gradient"):
         output.sum().backward()
 
