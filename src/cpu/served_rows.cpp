@@ -33,14 +33,17 @@ constexpr int64_t kUndecided = -2;
 // The position that the first entry with this hash has, or kNoRow if an empty one comes before it.
 // It has no branch, which could not be predicted.
 TBE_INLINE int64_t first_candidate(const RowLayer& layer, uint64_t hash, const uint32_t* window) {
-  constexpr uint32_t kFlags[kWindow] = {1, 2, 4, 8, 16, 32, 64, 128};
+  using Four = uint32_t __attribute__((vector_size(16)));
   const uint32_t tag = layer.index.entry(hash, -1);
-  uint32_t stops = 0;
-  for (int i = 0; i < kWindow; ++i) {
-    const uint32_t is_empty = window[i] == 0 ? kFlags[i] : 0;
-    const uint32_t has_tag = (window[i] & ~layer.index.position_mask) == tag ? kFlags[i] : 0;
-    stops |= is_empty | has_tag;
-  }
+  const auto stops_among = [&](const uint32_t* first, Four flags) TBE_LAMBDA {
+    Four entries;
+    memcpy(&entries, first, sizeof entries);
+    return bit_cast<Four>((entries == 0) | ((entries & ~layer.index.position_mask) == tag)) & flags;
+  };
+  Four each =
+      stops_among(window, Four{1, 2, 4, 8}) | stops_among(window + 4, Four{16, 32, 64, 128});
+  each |= __builtin_shufflevector(each, each, 2, 3, 0, 1);
+  const uint32_t stops = each[0] | each[1];
   if (stops == 0) return kUndecided;
   const uint32_t entry = window[__builtin_ctz(stops)];
   return lesser<int64_t>(entry & layer.index.position_mask, layer.id_count) - 1;
