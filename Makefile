@@ -181,6 +181,7 @@ check-dist: ## Install the wheel of `make dist`, and HEAD from its git URL, in n
 	tools/check_dist.sh cpp 3.15 torch
 	tools/check_dist.sh pytest -q test/python/compat/test_stored_files.py \
 		test/python/tooling/test_exported_symbols.py test/python/tooling/test_cmake_package.py
+	for isa in "" avx2 baseline; do TBE_CPU_ISA=$$isa tools/check_dist.sh pytest -q -n 2 -m kernels || exit 1; done
 	tools/check_dist.sh git
 
 lint: $(READY) ## Run ruff, mypy, import-linter, clang-format and clang-tidy
