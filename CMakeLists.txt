@@ -38,8 +38,6 @@ if(TBE_SANITIZE)
   add_link_options(-fsanitize=${TBE_SANITIZE})
 endif()
 
-list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
-
 # Keeps a library from exporting any symbol that is not ours.
 function(tbe_limit_exports target)
   set(script ${PROJECT_SOURCE_DIR}/cmake/exports.map)

@@ -21,7 +21,7 @@ environment() {
 
 # GCC 14 is what this RocksDB was built with. CUDA 12 runs on older drivers than CUDA 13 does.
 environment toolchain gxx_linux-64=14.4 sysroot_linux-64=2.28 cuda-nvcc=12.9 cuda-cudart-static \
-  'rocksdb=11.8.1=*_default' zlib zstd-static nlohmann_json=3.12 patchelf
+  'rocksdb=11.8.1=*_default' zlib zstd-static patchelf
 environment oldest-runtime --no-deps libstdcxx-ng=7.5 libgcc-ng=7.5
 interpreters=() tags=()
 for python in "${pythons[@]}"; do
@@ -51,7 +51,7 @@ patchelf --set-rpath '$ORIGIN' torch_tbe/lib/*.so
 patchelf --set-rpath '$ORIGIN/lib' torch_tbe/_native*.so
 # Their code is in the wheel, so their licences must be too.
 licenses=$(echo ./*.dist-info)/licenses
-for name in rocksdb zstd zlib lz4-c snappy nlohmann_json cuda-cudart-static cuda-cccl_linux-64; do
+for name in rocksdb zstd zlib lz4-c snappy cuda-cudart-static cuda-cccl_linux-64; do
   record=$(echo "$work/toolchain/conda-meta/$name"-[0-9]*.json)
   package=$(sed -n 's/.*"extracted_package_dir": "\(.*\)".*/\1/p' "$record")
   cp -r "$package/info/licenses" "$licenses/$name"
