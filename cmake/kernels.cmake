@@ -48,10 +48,10 @@ function(tbe_cpu_kernels name lanes)
     TBE_CPU_TARGET=${name} TBE_CPU_LANES=${lanes} TBE_CPU_UNROLLED_DIM=${TBE_CPU_UNROLLED_DIM})
   # The loops are vectorised by hand; -O3 would only unroll and copy them.
   target_compile_options(tbe_cpu_${name} PRIVATE $<$<CONFIG:Release>:-O2> -ffp-contract=fast -fno-math-errno ${ARGN})
-  # Newer GCCs leave some sums of products unfused, depending on the loop around them. The unrolled
-  # kernels would then round differently from the others.
+  # Newer GCCs leave some sums of products unfused: in certain loops, and where they have moved the
+  # product above a branch. The unrolled kernels would then round differently from the others.
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-    target_compile_options(tbe_cpu_${name} PRIVATE --param=avoid-fma-max-bits=0)
+    target_compile_options(tbe_cpu_${name} PRIVATE --param=avoid-fma-max-bits=0 -fno-code-hoisting)
   endif()
 endfunction()
 

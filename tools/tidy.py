@@ -8,13 +8,18 @@ from pathlib import Path
 
 # The C++ example is a project of its own, and takes the flags of a file with the same needs.
 STAND_INS = {"examples/cpp/train.cpp": "test/cpp/torch_test.cpp"}
+ONLY_FOR_GCC = {"-fno-code-hoisting"}  # clang refuses it
 
 
 def main() -> int:
     build, file = sys.argv[1:]
     commands = json.loads(Path(build, "compile_commands.json").read_text())
     source = str(Path(STAND_INS.get(file, file)).resolve())
-    flag_sets = [shlex.split(entry["command"]) for entry in commands if entry["file"] == source]
+    flag_sets = [
+        [flag for flag in shlex.split(entry["command"]) if flag not in ONLY_FOR_GCC]
+        for entry in commands
+        if entry["file"] == source
+    ]
     if not flag_sets:
         sys.exit(f"{file} is in no target of {build}")
     clang_tidy = Path(sys.executable).with_name("clang-tidy")
