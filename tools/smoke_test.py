@@ -20,6 +20,7 @@ from recommender.data import LIKED
 from recommender.features import Features
 from recommender.model import Recommender
 from recommender.synthetic import synthetic_ratings
+from recommender.training import train
 from torch_tbe import OptimType, TableBatchedEmbeddingBags
 from torch_tbe import __main__ as report
 from torch_tbe.distributed import load_checkpoint, save_checkpoint
@@ -127,11 +128,7 @@ def train_example(on_ssd: bool) -> torch.Tensor:
     loss = torch.nn.functional.binary_cross_entropy_with_logits
     with tempfile.TemporaryDirectory() as folder:
         model, resumed = (make_recommender(features, on_ssd and f"{folder}/{n}") for n in "ab")
-        optimizer = torch.optim.Adam(model.tower.parameters())
-        for samples in training.repeat(2).split(1024):
-            optimizer.zero_grad()
-            loss(model(*features.batch(samples)), liked[samples], reduction="sum").backward()
-            optimizer.step()
+        train(model, features, training, ratings.stars[training], epochs=2, show_progress=False)
         save_checkpoint({"model": model}, f"{folder}/checkpoint")
         load_checkpoint({"model": resumed}, f"{folder}/checkpoint")
         with torch.no_grad():

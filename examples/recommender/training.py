@@ -5,7 +5,6 @@ import time
 import torch
 from torch import Tensor
 from torch.nn import functional
-from tqdm import tqdm
 
 from recommender.data import LIKED, DataError, Ratings
 from recommender.features import Features
@@ -40,18 +39,17 @@ def train(
 
     model.train()
     started = time.perf_counter()
-    with tqdm(total=total, unit=" samples", unit_scale=True, disable=not show_progress) as progress:
-        for epoch in range(epochs):
-            progress.set_description(f"Epoch {epoch + 1}/{epochs}", refresh=False)
-            for chosen in torch.randperm(len(samples)).to(samples.device).split(BATCH_SIZE):
-                scores = model(*features.batch(samples[chosen]))
-                loss = functional.binary_cross_entropy_with_logits(
-                    scores, targets[chosen], reduction="sum"
-                )
-                tower_optimizer.zero_grad()
-                loss.backward()  # the embeddings are updated here
-                tower_optimizer.step()
-                progress.update(len(chosen))
+    for epoch in range(epochs):
+        if show_progress:
+            print(f"Epoch {epoch + 1} of {epochs}", flush=True)
+        for chosen in torch.randperm(len(samples)).to(samples.device).split(BATCH_SIZE):
+            scores = model(*features.batch(samples[chosen]))
+            loss = functional.binary_cross_entropy_with_logits(
+                scores, targets[chosen], reduction="sum"
+            )
+            tower_optimizer.zero_grad()
+            loss.backward()  # the embeddings are updated here
+            tower_optimizer.step()
     float(loss.detach())  # a GPU may still be at work
     return total / (time.perf_counter() - started)
 
