@@ -13,7 +13,7 @@ class ServedRowFinder {
   ServedRowFinder(const Batch& batch, Scratch& scratch);
 
   // Returns where the addresses will be. An id without a row has null.
-  const char* const* launch(const Stream& stream, const BatchView& view) const;
+  [[nodiscard]] const char* const* launch(const Stream& stream, const BatchView& view) const;
 
   struct Arrays {
     const ServedTable* tables = nullptr;
@@ -62,7 +62,8 @@ class FoundRowReader {
     const char* rows[kCount];
     TBE_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      rows[i] = i < left ? bit_cast<const char*>(__ldg(rows_ + first + i)) : nullptr;
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      rows[i] = reinterpret_cast<const char*>(i < left ? __ldg(rows_ + first + i) : 0);
     }
     TBE_UNROLL
     for (int i = 0; i < kCount; ++i) {

@@ -1,7 +1,7 @@
 """Builds, benchmarks and tests on a GPU, offline and within a time limit.
 
 The report and each command's whole log are written to --out as the steps go. The Python that runs
-this needs torch, pybind11, pytest, pytest-xdist, Hypothesis and tqdm, and the PATH needs nvcc,
+this needs torch, pybind11, pytest, pytest-xdist and Hypothesis, and the PATH needs nvcc,
 CMake and Ninja.
 """
 

@@ -106,10 +106,11 @@ ServedRowFinder::Result ServedRowFinder::find(const ServedTables& served, int32_
   Result result;
 
   const bool is_array = end - layer == 1 && layer->ids == nullptr && layer->row_count == table.rows;
-  const auto in_array = [&](const auto* ids) {
-    return find_in_array(*layer, stride, ids, count, rows);
-  };
-  if (!is_array || !indices.visit(in_array)) {
+  bool is_done = false;
+  indices.visit([&](const auto* ids) {
+    is_done = is_array && find_in_array(*layer, stride, ids, count, rows);
+  });
+  if (!is_done) {
     auto* wanted = wanted_.get<Wanted>(count);
     int64_t left = 0;
     for (int64_t i = 0; i < count; ++i) {

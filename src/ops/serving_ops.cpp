@@ -33,9 +33,9 @@ Tensor lookup_packed(const std::vector<Tensor>& buffers, const Tensor& tables,
     require(
         checked_blocks->is_contiguous() && checked_blocks->numel() == serving::count_blocks(bytes),
         kName, " must be contiguous, with ", serving::count_blocks(bytes), " entries");
-    layout.served.checker =
-        &checker.emplace(static_cast<const char*>(buffers[0].const_data_ptr()), bytes,
-                         static_cast<uint8_t*>(checked_blocks->mutable_data_ptr()));
+    layout.served.checker = &checker.emplace(
+        std::string_view(static_cast<const char*>(buffers[0].const_data_ptr()), bytes),
+        static_cast<uint8_t*>(checked_blocks->mutable_data_ptr()));
   }
   BoundsCheck check = bounds_check(call.device(), bounds_check_mode, bounds_check_warning);
   // An error that a GPU left for later would reach another request.

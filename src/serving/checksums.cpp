@@ -18,9 +18,11 @@ uint64_t checksum(const char* data, int64_t bytes, int64_t first_word) {
   return sum + mix(word, first_word);
 }
 
-BlockChecker::BlockChecker(const char* file, int64_t file_bytes, uint8_t* is_checked)
-    : file_(file),
-      covered_bytes_(greater<int64_t>(file_bytes - count_blocks(file_bytes) * 8, 0)),
+BlockChecker::BlockChecker(std::string_view file, uint8_t* is_checked)
+    : file_(file.data()),
+      covered_bytes_(
+          file.size() -
+          lesser<size_t>(8 * count_blocks(static_cast<int64_t>(file.size())), file.size())),
       is_checked_(is_checked) {}
 
 void BlockChecker::check_each(const void* const* addresses, int64_t count, int64_t bytes,

@@ -24,7 +24,7 @@ constexpr int64_t count_blocks(int64_t file_bytes) {
 class TBE_EXPORT BlockChecker {
  public:
   // `is_checked` has a flag for each block, and is shared by all calls on this file.
-  BlockChecker(const char* file, int64_t file_bytes, uint8_t* is_checked);
+  BlockChecker(std::string_view file, uint8_t* is_checked);
 
   // For up to a block of bytes. It passes over those that lie outside the file.
   TBE_INLINE void check(const void* address, int64_t bytes) {

@@ -76,7 +76,7 @@ int64_t check_kind_version_and_size(std::string_view file) {
 Directory open_file(std::string_view file, uint8_t* is_checked) {
   const int64_t start = check_kind_version_and_size(file);
   const auto size = static_cast<int64_t>(file.size());
-  BlockChecker checker(file.data(), size, is_checked);
+  BlockChecker checker(file, is_checked);
   for (int64_t sample = 0; sample < kBlocksCheckedAtOpening; ++sample) {
     checker.check_block(sample * (count_blocks(size) - 1) / (kBlocksCheckedAtOpening - 1));
   }
@@ -105,7 +105,7 @@ Directory open_file(std::string_view file, uint8_t* is_checked) {
 
 void verify_file(std::string_view file, uint8_t* is_checked, int64_t begin, int64_t end) {
   const auto size = static_cast<int64_t>(file.size());
-  BlockChecker checker(file.data(), size, is_checked);
+  BlockChecker checker(file, is_checked);
   const int64_t end_block = lesser(divide_up(end, kBlockBytes), count_blocks(size));
   for (int64_t block = begin / kBlockBytes; block < end_block; ++block) checker.check_block(block);
   checker.throw_if_damaged();

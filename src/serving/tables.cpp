@@ -93,8 +93,7 @@ class Tables::File {
     const Directory::Feature& feature = directory_.features[number];
     CallingThread runtime;
     PackedBags packed;
-    const std::string_view file = mapping_.bytes();
-    BlockChecker checker(file.data(), static_cast<int64_t>(file.size()), is_checked_.data());
+    BlockChecker checker(mapping_.bytes(), is_checked_.data());
 
     // The batch has only this table, so that a call's time does not depend on the others.
     const ServedTable& table = directory_.layout.served.tables[feature.table];
