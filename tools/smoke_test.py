@@ -128,6 +128,7 @@ def train_example(on_ssd: bool) -> torch.Tensor:
     loss = torch.nn.functional.binary_cross_entropy_with_logits
     with tempfile.TemporaryDirectory() as folder:
         model, resumed = (make_recommender(features, on_ssd and f"{folder}/{n}") for n in "ab")
+        torch.manual_seed(0)  # the same order of samples, though a store has drawn a seed
         train(model, features, training, ratings.stars[training], epochs=2, show_progress=False)
         save_checkpoint({"model": model}, f"{folder}/checkpoint")
         load_checkpoint({"model": resumed}, f"{folder}/checkpoint")
