@@ -7,7 +7,6 @@ import random
 import threading
 
 import pytest
-import safetensors
 import torch
 
 from support.harness import need_rocksdb
@@ -36,11 +35,13 @@ def follow(served, tables, file, **options):
 
 def listed(file, table):
     """The ids that a file has rows for, and those that it deletes."""
-    with safetensors.safe_open(file, "pt") as opened:
-        ids, rows = (
-            opened.get_tensor(f"{table}.ids").tolist(),
-            len(opened.get_tensor(f"{table}.rows")),
-        )
+    data = file.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    tensors = json.loads(data[8:start])
+    ids = (
+        memoryview(data)[start:][slice(*tensors[f"{table}.ids"]["data_offsets"])].cast("q").tolist()
+    )
+    rows = tensors[f"{table}.rows"]["shape"][0]
     return ids[:rows], ids[rows:]
 
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from fbgemm_gpu import split_table_batched_embeddings_ops_inference as fbgemm
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -108,6 +107,8 @@ def test_a_sequence_of_tables_with_different_row_types(output_dtype):
 @pytest.mark.parametrize("mode", ["SUM", "MEAN", "weighted"])
 @pytest.mark.parametrize("dtype", [*BITS, "fp16", "fp32"])
 def test_fbgemm_gives_our_outputs_from_our_rows(dtype, mode):
+    # tools/gpu_check.py runs this file too, on machines that may lack FBGEMM.
+    fbgemm = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_inference")
     dims, pooling = [16, 40, 128], mode.replace("weighted", "SUM")
     module = module_of([torch.randn(ROWS, dim) for dim in dims], pooling_mode=PoolingMode[pooling])
     served = module.for_inference(dtype)
