@@ -69,11 +69,10 @@ def contents_of(images: Sequence[Image], table: int) -> Contents:
 
 
 def with_changes(images: Sequence[Image], changes: Image) -> list[Image]:
-    below, top = list(images), [changes]
-    while len(below) > 1 and len(below[-1].data) < _GROWTH_OF_LAYERS * sum(
-        len(i.data) for i in top
-    ):
+    below, top, top_bytes = list(images), [changes], len(changes.data)
+    while len(below) > 1 and len(below[-1].data) < _GROWTH_OF_LAYERS * top_bytes:
         top.insert(0, below.pop())
+        top_bytes += len(top[0].data)
     if len(top) == 1:
         return [*below, changes]
     contents = [_merge(top, table, below) for table in range(len(changes.places))]

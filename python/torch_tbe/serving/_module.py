@@ -17,7 +17,7 @@ from .._interop.moves import effect_of
 from .._ops import Batch
 from .._torch_internals import is_exporting, static_integers
 from ._current import Current
-from ._image import HOST, DamagedFileError, Header, Image
+from ._image import DamagedFileError, Header, Image
 from ._layers import with_changes
 from ._no_gradient import refusing_gradient
 from ._schema import TableKey, find_table
@@ -253,10 +253,7 @@ class ServedTables(nn.Module):
         for table, served in enumerate(snapshot.schema.tables):
             rows = snapshot.images[0].rows(table)
             if len(snapshot.images) > 1:
-                ids = snapshot.contents(table).ids
-                rows = snapshot.read(
-                    table, torch.arange(ids, device=HOST) if isinstance(ids, int) else ids
-                )
+                rows = snapshot.read(table, snapshot.contents(table).row_ids())
             if served.code_bits:  # without the padding of each row to whole words
                 rows = rows[:, : 4 + -(-served.dim * served.code_bits // 8)].contiguous()
             matrices.append(rows)
@@ -264,14 +261,8 @@ class ServedTables(nn.Module):
 
     def row_ids(self) -> Any:
         """The id of each of ``packed_rows``, table by table in the same way."""
-        snapshot = self._current.snapshot
-        found = (snapshot.contents(table).ids for table in range(len(self._named_tables)))
-        return self._by_table(
-            [
-                torch.arange(ids, device=HOST) if isinstance(ids, int) else ids_of(ids)
-                for ids in found
-            ]
-        )
+        snapshot, tables = self._current.snapshot, range(len(self._named_tables))
+        return self._by_table([ids_of(snapshot.contents(table).row_ids()) for table in tables])
 
     def _by_table(self, values: list[Tensor]) -> Any:
         if self._current.snapshot.schema.call == "flat":

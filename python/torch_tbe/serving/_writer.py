@@ -31,6 +31,9 @@ class Contents(NamedTuple):
     def row_count(self) -> int:
         return self.ids if isinstance(self.ids, int) else len(self.ids)
 
+    def row_ids(self) -> Tensor:
+        return torch.arange(self.ids, device=HOST) if isinstance(self.ids, int) else self.ids
+
     def listed_ids(self) -> Tensor | None:
         if isinstance(self.ids, int):
             return None
@@ -40,9 +43,10 @@ class Contents(NamedTuple):
         """The ids of the rows, as many at a time as have so many bytes in FP32."""
         size = max(piece_bytes // (4 * max(dim, 8)), 1)
         for first in range(0, self.row_count, size):
-            end = min(first + size, self.row_count)
-            is_range = isinstance(self.ids, int)
-            yield torch.arange(first, end, device=HOST) if is_range else self.ids[first:end]  # type: ignore[index]
+            if isinstance(self.ids, int):
+                yield torch.arange(first, min(first + size, self.ids), device=HOST)
+            else:
+                yield self.ids[first : first + size]
 
 
 def write_image(

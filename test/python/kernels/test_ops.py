@@ -4,16 +4,18 @@ import pytest
 import torch
 
 from support.harness import OP_ERRORS, assert_same_bits
-from support.op_arguments import OPS, arguments_of, layout, on_device, takes
+from support.op_arguments import OPS, PACKED_LOOKUP, arguments_of, layout, on_device, takes
+
+ALL_OPS = [*OPS, PACKED_LOOKUP]
 
 
 def test_every_op_is_listed_here():
     names = torch._C._dispatch_get_all_op_names()
-    assert {name for name in names if name.startswith("tbe::")} == {f"tbe::{op}" for op in OPS}
+    assert {name for name in names if name.startswith("tbe::")} == {f"tbe::{op}" for op in ALL_OPS}
 
 
 @pytest.mark.parametrize("variable", [False, True], ids=["fixed", "variable"])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", ALL_OPS)
 def test_opcheck(op, variable):
     arguments = arguments_of(op, variable)
     report = torch.library.opcheck(getattr(torch.ops.tbe, op).default, (), arguments)
@@ -66,15 +68,29 @@ FAULTS = [
     ("row_ids", lambda t: t.where(t != 3, 4), "row_ids of table 1 .* do not fit"),
     ("width", lambda _: 3, "width 3"),
 ]
+PACKED_FAULTS = [
+    ("buffers", lambda b: [b[0][:79]], "do not fit"),
+    ("buffers", lambda b: [b[0].float()], "float32"),
+    ("buffers", lambda b: [b[0].repeat(2)[::2]], "contiguous"),
+    ("buffers", lambda b: b * 2, "with 2 buffers it must have 17"),
+    ("tables", lambda t: t.int(), "tables must be int64"),
+    ("checked_blocks", lambda _: torch.ones(2, dtype=torch.uint8, device="cpu"), "with 1 entries"),
+    *(fault for fault in FAULTS if fault[0] not in ("buffers", "tables")),
+]
 
 
 @pytest.mark.parametrize(
     ("op", "name", "spoil", "message"),
-    [(op, *fault) for op in OPS for fault in FAULTS if fault[0] in takes(op)],
+    [
+        (op, *fault)
+        for op in ALL_OPS
+        for fault in (PACKED_FAULTS if op == PACKED_LOOKUP else FAULTS)
+        if fault[0] in takes(op)
+    ],
 )
 def test_a_bad_argument_is_refused_with_nothing_changed(op, name, spoil, message):
     arguments = arguments_of(op)
-    arguments[name] = spoil(arguments[name])
+    arguments[name] = spoil(arguments.get(name))
     tensors = arguments["buffers"] + [v for v in arguments.values() if torch.is_tensor(v)]
     before = [tensor.clone() for tensor in tensors]
     with pytest.raises(OP_ERRORS, match=message):

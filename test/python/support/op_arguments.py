@@ -6,6 +6,7 @@ from support.batches import uniform
 from support.harness import DEVICE
 
 OPS = ["lookup", "update", "sparse_gradient", "per_sample_weights_gradient"]
+PACKED_LOOKUP = "lookup_packed"  # whose buffers and tables are of another kind
 
 
 def on_device(values, dtype=None):
@@ -53,4 +54,9 @@ def arguments_of(op, variable=False):
         "width": 4,
         "row_ids": torch.tensor([[-1, 0, 0], [2, 3, 1]]),
     }
+    if op == PACKED_LOOKUP:  # the same two tables, with 8 and with 4 bits
+        values["buffers"] = [torch.randint(64, [128], dtype=torch.uint8, device=DEVICE)]
+        values["tables"] = torch.tensor(
+            [[3, 4, 3, -1, 0, 0, 0, 0, 3, 0, -1, 0], [5, 4, 4, -1, 0, 0, 0, 24, 5, 0, -1, 0]]
+        )
     return {name: values[name] for name in takes(op) if name in values}
