@@ -6,8 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-# The C++ example is a project of its own, and takes the flags of a file with the same needs.
-STAND_INS = {"examples/cpp/train.cpp": "test/cpp/torch_test.cpp"}
+# The C++ examples are a project of their own. Each takes the flags of a file with the same needs.
+STAND_INS = {
+    "examples/cpp/serve.cpp": "src/serving/tables.cpp",
+    "examples/cpp/train.cpp": "test/cpp/torch_test.cpp",
+}
 ONLY_FOR_GCC = {"-fno-code-hoisting"}  # clang refuses it
 
 

@@ -136,7 +136,7 @@ def test_the_program_links_the_ops_and_no_python():
 
 
 def test_the_manual_shows_only_code_that_is_compiled():
-    files = ["examples/cpp/CMakeLists.txt", "examples/cpp/train.cpp", "test/cpp/torch_test.cpp"]
+    files = [*(ROOT / "examples/cpp").iterdir(), "test/cpp/torch_test.cpp"]
     compiled = " ".join(word for file in files for word in (ROOT / file).read_text().split())
     blocks = re.findall(r"```(?:cpp|cmake)\n(.*?)```", (ROOT / "docs/cpp.md").read_text(), re.S)
     assert blocks
